@@ -14,14 +14,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.variants import steps_of
+from benchmarks.variants import steps_of, train
 from benchmarks.verdict import verdict
 
 BLOCK_SIZE = 8
 TOLERANCE, FP8_TOLERANCE = 0.03, 0.02
 ANSWERS = "--limit 3328 --max-new-tokens 256 --engine transformers --streams 1664"
 RECIPE = (
-    f"--holdout 256 --epochs 2 --batch-size 2 --draft-layers 2 --anchors 256 "
+    f"--holdout 256 --epochs 2 --batch-size 4 --draft-layers 2 --anchors 256 "
     f"--block-size {BLOCK_SIZE} --quality-gate report"  # so small a target often loops
 )
 REFERENCE, END_TO_END = "plain-bf16", "tuned-bf16"
@@ -29,21 +29,19 @@ VARIANTS = {
     END_TO_END: "--kernels tuned --precision bf16",
     "tuned-fp16": "--kernels tuned --precision fp16",
     "tuned-fp8": "--kernels tuned --precision fp8",
-    "split-bf16": "--kernels tuned --precision bf16 --layout split",
+    "split-bf16": "--kernels tuned --precision bf16 --layout split",  # the same arithmetic, so also the noise floor
     REFERENCE: "--kernels plain --precision bf16",
-    "plain-again": "--kernels plain --precision bf16 --chunk-anchors 200",  # only rounding differs: the noise floor
 }
 
 
 def acceptance(folder: Path, variant: str, command: str, *arguments: str) -> float:
-    options = [*RECIPE.split(), *VARIANTS[variant].split(), "--json"]
-    log = folder / f"{variant}.log"
+    run, log = folder / variant, folder / f"{variant}.log"
+    options = [*arguments, *RECIPE.split(), *VARIANTS[variant].split()]
     with log.open("a") as narration:
-        result = subprocess.run(
-            [sys.executable, "-m", "draftpod", command, str(folder / variant), *arguments, *options],
-            stdout=subprocess.PIPE,
-            stderr=narration,
-        )
+        if variant == REFERENCE:  # whose target is slow enough to be worth running only once
+            return train("draftpod", run, *options, states=folder / "states", log=narration)
+        whole = [sys.executable, "-m", "draftpod", command, str(run), *options, "--json"]
+        result = subprocess.run(whole, stdout=subprocess.PIPE, stderr=narration)
     # A tuned path that gave way to the plain one would pass without having been tried.
     if result.returncode or "not tuned" in log.read_text():
         sys.exit(f"{variant} failed:\n{log.read_text()}")

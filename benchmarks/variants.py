@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftpod import cli
+from draftpod.machine.hardware import Machine
 from draftpod.model.shape import DrafterShape
 from draftpod.settings import Recipe
 from draftpod.train import attempts
@@ -69,7 +70,9 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
             target = super()._proven_target(model)
             return _remembered(target, states, self.team.device) if states else target
 
-    def running(job: Job, *_: object) -> object:
+    def running(job: Job, machine: Machine, variables: Mapping[str, str]) -> object:
+        os.environ.update(machine.showing_only(job.plan.arrangement.gpus if job.plan.device == "cuda" else ()))
+        os.environ.update(variables)
         inbox = Inbox(job)
         Remembering(job).work()
         return nullcontext(inbox.new_events())

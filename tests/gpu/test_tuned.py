@@ -7,12 +7,15 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 
+from draftpod.train import fp8
+from draftpod.train.drafter import Norm
 from draftpod.train.kernels import installed_kernels
 from draftpod.train.loss import Fp8Head
 from draftpod.train.optimizer import Optimizer
 from draftpod.train.packed_target import PackedTarget, join_projections
 from draftpod.train.passes import Path
 from draftpod.train.team import Team
+from draftpod.train.tensors import compile_for_any_length
 from examples.toy_model import save_toy_model
 from tests.support.training import TAPS, drafter_shape, gradient, make_job, pack, plain_passes, plain_target, row
 
@@ -73,6 +76,25 @@ def test_the_tuned_drafter_learns_the_same_in_fifty_steps_with_no_recompile(tmp_
         expected_loss, theirs = gradient(plain, rows, states)
         assert float(loss) == pytest.approx(float(expected_loss), rel=0.02 if in_fp8 else 0.005)
         assert (ours - theirs).norm() < (0.35 if in_fp8 else 0.05) * theirs.norm()
+
+
+@pytest.mark.parametrize("dtype", [fp8.E4M3, fp8.E5M2])
+@pytest.mark.parametrize("shape", [(16, 16), (144, 400), (1024, 256)])
+def test_the_cast_in_tiles_gives_the_plain_casts_bytes(shape, dtype):
+    matrix, scale = torch.randn(shape).bfloat16(), torch.tensor(2.0**-8)
+    matrix[3, 5] = -1000  # past the largest value
+    expected = fp8.cast_both_ways(matrix, scale, dtype)
+    for ours, theirs in zip(fp8.cast_both_ways(matrix.to(GPU), scale.to(GPU), dtype), expected, strict=True):
+        assert ours.is_contiguous()
+        assert torch.equal(ours.cpu().view(torch.uint8), theirs.view(torch.uint8))
+
+
+def test_a_short_chunk_after_a_long_one_is_not_compiled_again():
+    norm, forward = Norm(1024, 1e-6).to(GPU), compile_for_any_length(Norm.forward)
+    for step, slots in enumerate([32768, 512, 8192]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            forward(norm, torch.randn(slots, 1024, device=GPU, requires_grad=True)).square().sum().backward()
+    assert norm.weight.grad.isfinite().all()
 
 
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch):

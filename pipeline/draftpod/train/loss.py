@@ -79,15 +79,16 @@ def fp8_chunk_loss(hidden: Tensor, labels: Tensor, *, head: Tensor, narrow: Fp8H
     """The label's own term stays out of fp8: where the drafter is sure, it is a small difference of large numbers."""
     tokens, most = fp8.by_row(hidden), torch.finfo(fp8.E4M3).max
     unscaled, scale = fp8.times_transposed(tokens.values, narrow.rows), tokens.scale * narrow.scale
-    logits, (leading, leaders) = unscaled.float() * scale, likeliest(unscaled, candidates)
-    highest = logits.amax(-1, keepdim=True)
-    odds = (logits - highest).exp()
+    leading, leaders = likeliest(unscaled, max(1, candidates))
+    logits = (unscaled.float() - leading[:, :1]) * scale
+    odds = logits.exp()
     total = odds.sum(-1, keepdim=True)
-    losses = total.log() + highest - logits.gather(1, labels[:, None])
+    losses = total.log() - logits.gather(1, labels[:, None])
     is_label = torch.arange(len(head), device=labels.device) == labels[:, None]
     rivals = fp8.times_transposed(torch.where(is_label, 0, odds * most).to(fp8.E4M3), narrow.columns, long_sum=True)
     gradients = rivals * (narrow.scale / most / total) + (-losses).expm1() * (head[labels] - narrow.mean)
-    return Verdict(losses[:, 0], gradients.to(hidden.dtype), leaders, leading * scale - highest - total.log())
+    log_chances = (leading[:, :candidates].float() - leading[:, :1]) * scale - total.log()
+    return Verdict(losses[:, 0], gradients.to(hidden.dtype), leaders[:, :candidates], log_chances)
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ class Projection(nn.Module):
         self.sizes, weight = [linear.out_features for linear in linears], torch.cat([one.weight for one in linears])
         for linear, part in zip(linears, weight.split(self.sizes), strict=True):
             linear.weight = None if in_fp8 else nn.Parameter(part, requires_grad=False)
-        values, scale = fp8.by_row(weight) if in_fp8 else (weight, None)
+        values, scale = fp8.as_whole(weight) if in_fp8 else (weight, None)
         self.weight = nn.Buffer(values)
         self.scale = None if scale is None else nn.Buffer(scale)
 
@@ -47,6 +47,7 @@ def join_projections(model: Any, in_fp8: bool) -> None:
         if net := getattr(layer, "linear_attn", None):  # its two small gates are too delicate for fp8
             inputs, output = (net.in_proj_qkv, net.in_proj_z), net.out_proj
             layer.gates = Projection(net.in_proj_a, net.in_proj_b, in_fp8=False)
+            layer.taps = nn.Buffer(net.conv1d.weight[:, 0].T.contiguous())  # so that each is read in one sweep
         else:
             inputs, output = (
                 (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
@@ -112,7 +113,7 @@ def before_delta_rule(layer: Any, stream: Tensor, positions: Tensor) -> tuple[Te
     net, normed = layer.linear_attn, layer.input_layernorm(stream)
     (mixed, gate), (forgetting, writing) = layer.mixer_in(normed), layer.gates(normed)
     sizes = [net.key_dim, net.key_dim, net.value_dim]
-    parts = zip(mixed.split(sizes, dim=1), net.conv1d.weight[:, 0].split(sizes), strict=True)
+    parts = zip(mixed.split(sizes, dim=1), layer.taps.split(sizes, dim=1), strict=True)
     query, key, value = (_convolve(part, taps, positions) for part, taps in parts)
     query, key = (_unit(part.unflatten(1, (-1, net.head_k_dim))).to(stream.dtype) for part in (query, key))
     value = value.unflatten(1, (-1, net.head_v_dim)).to(stream.dtype)
@@ -133,10 +134,10 @@ def _finish_layer(layer: Any, stream: Tensor, mixed: Tensor) -> Tensor:
 
 def _convolve(channels: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     """A causal convolution that stops at the start of each row. Written out, it fuses with what follows."""
-    total = channels.float() * taps[:, -1]
-    for back in range(1, taps.shape[1]):
+    total = channels.float() * taps[-1]
+    for back in range(1, len(taps)):
         earlier = torch.where(positions[:, None] >= back, functional.pad(channels, (0, 0, back, -back)), 0)
-        total = total + earlier.float() * taps[:, -1 - back]
+        total = total + earlier.float() * taps[-1 - back]
     return functional.silu(total)
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+# Each of these pays only at some lengths, so allowing it would compile again at the others.
+COMPILER_OPTIONS = {"shape_padding": False, "triton.mix_order_reduction": False}
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -28,8 +30,7 @@ def compile_for_any_length(function: Callable[Arguments, Result]) -> Callable[Ar
 
     Each positional tensor argument has tokens along its first dimension. Weights come in modules or by keyword.
     """
-    # Padding a matmul pays only at some lengths, so allowing it would compile again at the others.
-    compiled = torch.compile(function, fullgraph=True, options={"shape_padding": False})
+    compiled = torch.compile(function, fullgraph=True, options=dict(COMPILER_OPTIONS))
 
     def call(*arguments: Arguments.args, **weights: Arguments.kwargs) -> Result:
         for argument in arguments:
