@@ -178,12 +178,17 @@ class DrafterShape(Frozen):
 
     @property
     def parameters(self) -> int:
-        attention = self.hidden * self.head_dim * (2 * self.heads + 2 * self.kv_heads) + 2 * self.head_dim
-        layer = attention + 3 * self.hidden * self.mlp + 2 * self.hidden
+        layer = 2 * self.head_dim + 2 * self.hidden
         if self.convolution:
             layer += 4 * self.convolution.taps * self.hidden * (1 + self.hidden // self.convolution.group)
         selector = self.selector.rank * self.hidden + self.codebook_parameters if self.selector else 0
-        return self.layers * layer + len(self.taps) * self.hidden**2 + 2 * self.hidden + selector
+        return self.matrix_parameters + self.layers * layer + 2 * self.hidden + selector
+
+    @property
+    def matrix_parameters(self) -> int:
+        """Those of attention, the MLPs and the context's projection."""
+        attention = self.hidden * self.head_dim * (2 * self.heads + 2 * self.kv_heads)
+        return self.layers * (attention + 3 * self.hidden * self.mlp) + len(self.taps) * self.hidden**2
 
     @property
     def codebook_parameters(self) -> int:

@@ -1,6 +1,5 @@
 """What a training process takes, on its GPU and in RAM."""
 
-import math
 from dataclasses import dataclass
 
 from draftpod.machine.hardware import GIB
@@ -22,6 +21,7 @@ class Footprint:
     device: str
     pack_tokens: int
     chunk_anchors: int
+    uses_muon: bool
 
     def on_device(self, target: bool, drafter: bool, drafters: int = 1) -> int:
         """The peak of a process with these jobs. They take turns, so only the larger working set counts."""
@@ -31,9 +31,7 @@ class Footprint:
         # The target is always loaded and proven at full width. That is before the drafter takes its share.
         proving = lent + self._width * layers + self._target_working(proving=True) * target
         fp8_heads = 2 * shape.vocabulary * shape.hidden * in_fp8
-        # fp32 master weights and their gradient, with a share of up to two moments or the proof's bf16 gradient.
-        per_parameter = 8 + max(2, math.ceil(8 / drafters)) if self.work.tokens else 4
-        state = per_parameter * self.work.drafter.parameters + fp8_heads
+        state = self._drafter_state(drafters) + fp8_heads
         working = max(self._target_working(proving=False) * target, self._drafter_working() * drafter)
         steady = lent + BYTES_PER_VALUE[self.precision] * layers + state * drafter + working
         in_transit = self.states * (1 if target and drafter else 3)
@@ -59,6 +57,14 @@ class Footprint:
     @property
     def _width(self) -> int:
         return BYTES_PER_VALUE[wide_precision(self.precision)]
+
+    def _drafter_state(self, drafters: int) -> int:
+        """fp32 master weights and their gradient, with a share of the moments or the proof's bf16 gradient."""
+        shape = self.work.drafter
+        if not self.work.tokens:
+            return 4 * shape.parameters
+        moments = 2 * shape.parameters - shape.matrix_parameters * self.uses_muon
+        return 8 * shape.parameters + max(2 * shape.parameters, 4 * moments // drafters)
 
     def _target_working(self, proving: bool) -> int:
         """One layer of a pack and, for the proof, the plain path: each layer's state of a row, a delta net in fp32."""

@@ -156,7 +156,8 @@ class _Planner:
         most = min(
             (TUNED_SLOTS if self.tuned else PLAIN_SLOTS) // block_size, pack, settings.batch_size * settings.anchors
         )
-        size = Footprint(work, self.precision, self.device, pack, settings.chunk_anchors or most)
+        uses_muon = settings.recipe != "paper"
+        size = Footprint(work, self.precision, self.device, pack, settings.chunk_anchors or most, uses_muon)
         yield size
         while not settings.chunk_anchors and size.chunk_anchors * block_size > FEWEST_SLOTS:
             yield (size := replace(size, chunk_anchors=size.chunk_anchors // 2))
