@@ -63,7 +63,7 @@ def test_offers_are_planned_with_the_speculation_that_is_asked_for(draftpod, wor
 
 def test_the_plan_for_train_hours_lasts_that_long(draftpod, model):
     settings = {"model": model, "gpus": "8xB200", "train_hours": 3, "price": 40}
-    assert draftpod("plan", "train", json=True, **settings).json["seconds"] == 3 * 3600
+    assert draftpod("plan", "train", json=True, **settings).json["seconds"] == pytest.approx(3 * 3600)
     assert "3.0 h and $120 for" in draftpod("plan", "train", **settings).out
     assert draftpod("plan", "train", epochs=2, **settings).code == 2
 

@@ -13,9 +13,8 @@ from draftpod.model.shape import DrafterShape, TargetShape
 from draftpod.model.speculation import speculation_for
 from draftpod.plan.generate import plan_generation
 from draftpod.plan.pins import pinned_for
-from draftpod.plan.rates import add_forecast
-from draftpod.plan.reason import Reason, Reasons
-from draftpod.plan.train import TrainPlan, plan_training
+from draftpod.plan.reason import Reason
+from draftpod.plan.train import plan_training
 from draftpod.plan.workload import TYPICAL_TOKENS, Workload, check_length
 from draftpod.settings import (
     Answers,
@@ -54,8 +53,6 @@ def plan_train(settings: Settings) -> Result:
     drafter = DrafterShape.of(target, settings, mask_token=0)
     work = Workload.typical(target, drafter, settings, settings.tokens or TYPICAL_TOKENS, settings.max_length)
     plan = plan_training(machine, work, settings, nodes=settings.nodes or 1)
-    if settings.train_hours and plan.tokens_per_second:
-        plan = _lasting(plan, plan.tokens_per_second, settings.train_hours * 3600, settings)
     return Result(plan, _in_words(machine, plan.reasons))
 
 
@@ -85,13 +82,6 @@ def bench_train(settings: Settings) -> Result:
             f"That is {share:.0%} of the {profile.matmul_flops / 1e12:,.0f} TFLOP/s that bare matmuls reach here."
         )
     return Result(speed, "\n".join(lines))
-
-
-def _lasting(plan: TrainPlan, rate: float, seconds: float, settings: Settings) -> TrainPlan:
-    """With the forecast for a set time, in place of that for --epochs."""
-    reasons = Reasons(reason for reason in plan.reasons if reason.topic != "rate")
-    add_forecast(reasons, rate, "expected" if settings.target_rate else "estimated", rate * seconds, settings.price)
-    return plan.model_copy(update={"seconds": seconds, "reasons": tuple(reasons)})
 
 
 def _planned_machine(settings: Settings) -> Machine:

@@ -102,7 +102,6 @@ class _Planner:
         self._explain_sizes(footprint, peaks)
         appetite = self._appetite(arrangement, footprint, depth)
         host = plan_share(self.machine, appetite, settings, self.reasons, self.experience.ram_overflows)
-        tokens = self.work.tokens * settings.epochs
         return TrainPlan(
             device=self.device,
             layout=arrangement.layout,
@@ -117,9 +116,14 @@ class _Planner:
             host=host,
             gpu_bytes=peaks,
             tokens_per_second=rate,
-            seconds=add_forecast(self.reasons, rate, self.basis, tokens, settings.price) if rate else None,
+            seconds=add_forecast(self.reasons, rate, self.basis, self._tokens(rate), settings.price) if rate else None,
             reasons=tuple(self.reasons),
         )
+
+    def _tokens(self, rate: float) -> float:
+        """A run that has begun remembers the epochs that its hours came to."""
+        hours, has_epochs = self.settings.train_hours, "epochs" in self.settings.model_fields_set
+        return rate * hours * 3600 if hours and not has_epochs else self.work.tokens * self.settings.epochs
 
     def _choose(self) -> tuple[Arrangement, Footprint]:
         """The fastest arrangement that fits, with the largest pieces that fit."""
