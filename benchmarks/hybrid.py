@@ -37,7 +37,7 @@ VARIANTS = {
 def acceptance(folder: Path, variant: str, command: str, *arguments: str) -> float:
     run, log = folder / variant, folder / f"{variant}.log"
     options = [*arguments, *RECIPE.split(), *VARIANTS[variant].split()]
-    with log.open("a") as narration:
+    with log.open("w") as narration:
         if variant == REFERENCE:  # whose target is slow enough to be worth running only once
             return train("draftpod", run, *options, states=folder / "states", log=narration)
         whole = [sys.executable, "-m", "draftpod", command, str(run), *options, "--json"]

@@ -25,7 +25,7 @@ from draftpod.model.shape import DrafterShape
 from draftpod.settings import Recipe
 from draftpod.train import attempts
 from draftpod.train.batches import AnchoredRow, Pack
-from draftpod.train.job import Inbox, Job
+from draftpod.train.job import Inbox, Job, Noted
 from draftpod.train.recipe import METHODS, Method
 from draftpod.train.target import StatesOf
 from draftpod.train.worker import Worker
@@ -75,7 +75,10 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
         os.environ.update(variables)
         inbox = Inbox(job)
         Remembering(job).work()
-        return nullcontext(inbox.new_events())
+        events = list(inbox.new_events())
+        if failed := [one for one in events if isinstance(one, Noted) and one.text.startswith("not ")]:
+            sys.exit(f"A tuned path gave way to the plain one, whose times would mislead: {failed}")
+        return nullcontext(iter(events))
 
     with ExitStack() as patches:
         patches.enter_context(patch.dict(METHODS, draftpod=variant.method))

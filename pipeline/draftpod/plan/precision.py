@@ -29,7 +29,7 @@ def training_precision(
     if capability < BF16_CAPABILITY:
         return "fp16", "the card has no bf16"
     if not work.tokens:
-        return "bf16", "as the target is served"
+        return "bf16", "an evaluation does not round the target to fp8"
     if obstacle or fp8_refusal:
         return "bf16", f"not fp8, since {obstacle or fp8_refusal}"
     if not asked and work.target.hidden < NARROWEST_FOR_FP8:

@@ -1,7 +1,9 @@
 """Times the real training step, optimizer included, on rows of random tokens."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +17,10 @@ from draftpod.model.shape import DrafterShape
 from draftpod.pace import judge_rate
 from draftpod.plan.rates import flops_per_token
 from draftpod.plan.train import TrainPlan
-from draftpod.plan.workload import TYPICAL_TOKENS
+from draftpod.plan.workload import TYPICAL_TOKENS, Workload
 from draftpod.settings import Frozen, Recipe, Settings
 from draftpod.train.attempts import Attempts
+from draftpod.train.batches import batches
 from draftpod.train.corpus import Corpus
 from draftpod.train.inputs import trainable_target
 from draftpod.train.job import Job, Profiled
@@ -70,14 +73,23 @@ def bench_training(settings: Settings, machine: Machine) -> Speed:
     timed = done[: settings.steps]
     rate = tokens_per_second(timed)
     judge_rate(rate, TYPICAL_TOKENS * settings.epochs, settings)
+    plan = attempts.plan
+    timed_work = _work_of(job(plan, plan.warm_up_steps + settings.steps), corpus, work)
     return Speed(
         tokens_per_second=rate,
-        matmul_flops=rate * sum(flops_per_token(work)),
+        matmul_flops=rate * sum(flops_per_token(timed_work)),
         step_seconds=[step.seconds for step in timed],
         peak_bytes=done[-1].peak_bytes,
         profile=profile,
-        plan=attempts.plan,
+        plan=plan,
     )
+
+
+def _work_of(job: Job, corpus: Corpus, whole: Workload) -> Workload:
+    """Of the steps after the warm-up. Where rows differ in length, it is not that of the whole corpus."""
+    timed = itertools.islice(batches(job, corpus), job.plan.warm_up_steps, None)
+    rows = [row for batch in timed for pack in batch.packs for row in pack.rows]
+    return replace(whole, mean_row=fmean(map(len, rows)), mean_anchors=fmean(len(row.anchors) for row in rows))
 
 
 def random_corpus(folder: Path, lengths: list[int], vocabulary: int) -> Corpus:

@@ -51,7 +51,7 @@ def evaluate_after_training(
 
 
 def _evaluate_export(workspace: Workspace, models: Models, corpus: Corpus, export: Path) -> Evaluated:
-    """Never in fp8: the figure is of the target as it will be served."""
+    """Never in fp8: training's rounding of the target is no part of serving it."""
     settings = workspace.settings
     work = replace(corpus.workload(models.target, models.drafter, settings.anchors), tokens=0)
     attempts = Attempts(workspace, work, Cluster())

@@ -42,7 +42,7 @@ class Kernels:
 
 
 def installed_kernels() -> list[Kernels]:
-    """Fastest first."""
+    """In the order to try them."""
     kernels = [Kernels("torch's flash attention", _torch_attention, _delta_rule)]
     if importlib.util.find_spec("flash_attn") and importlib.util.find_spec("flash_attn.cute"):
         kernels.insert(0, Kernels("flash-attn-4", _flash_attention_4, _delta_rule))
