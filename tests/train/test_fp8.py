@@ -86,12 +86,8 @@ def test_the_loss_in_fp8_holds_for_a_head_with_a_large_mean_and_a_drafter_that_i
 
 def test_the_candidates_in_fp8_have_the_plain_chances():
     dice = torch.Generator().manual_seed(0)
-    hidden, head, labels = (
-        0.3 * torch.randn(32, 64, generator=dice),
-        torch.randn(4096, 64, generator=dice),
-        torch.arange(32),
-    )
-    verdict = fp8_chunk_loss(hidden, labels, head=head, narrow=Fp8Head.of(head), candidates=16)
+    hidden, head = 0.3 * torch.randn(32, 64, generator=dice), torch.randn(4096, 64, generator=dice)
+    verdict = fp8_chunk_loss(hidden, torch.arange(32), head=head, narrow=Fp8Head.of(head), candidates=16)
     expected = (hidden @ head.T).log_softmax(-1)
     assert (verdict.log_chances - expected.gather(1, verdict.candidates)).abs().mean() < 0.15
     assert (verdict.log_chances - expected.topk(16).values).abs().mean() < 0.15
