@@ -1,11 +1,16 @@
 """How far a run trains, which drafter it keeps, what it starts from, and what `eval` measures."""
 
 import json
+import math
 import shutil
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from draftpod.errors import UserError
+from draftpod.model.existing import Existing
+from draftpod.model.files import find_model
 from draftpod.run.record import Run
 from draftpod.train import loop, training
 from draftpod.train.acceptance import Acceptance
@@ -14,6 +19,7 @@ from draftpod.train.job import Stepped
 from draftpod.train.timing import Timing
 from examples.toy_model import save_toy_model
 from tests.support.files import metrics, snapshot, write_prompts
+from tests.support.training import target_shape
 
 pytestmark = pytest.mark.usefixtures("workers_in_process")
 RECIPE = {"batch_size": 4, "holdout": 4, "learning_rate": 0.01, "json": True}  # 3 steps an epoch
@@ -64,6 +70,21 @@ def test_the_best_drafter_is_kept_and_measured_again_as_served(train, tmp_path, 
     assert "after step 4 of 6" in card and "**2.010**" in card and "| 6 | 1.900 |" in card
 
 
+def test_exports_that_the_store_has_not_taken_do_not_pile_up_and_the_last_is_made(train, tmp_path, monkeypatch):
+    steps, export = [], loop.export_weights
+    monkeypatch.setattr(loop, "export_weights", lambda path, drafter: (steps.append(path.stem), export(path, drafter)))
+    scripted(monkeypatch, *range(1, 8))
+    assert train(epochs=2, eval_steps=1, **SHAPE).json["acceptance_length"] == 7
+    assert steps == ["export-1", "export-2", "export-6"]
+
+
+def test_a_finished_run_whose_drafter_is_gone_exports_it_again(train, tmp_path):
+    first, weights = train(epochs=2, **SHAPE).json, tmp_path / "run/drafter/model.safetensors"
+    delivered = weights.read_bytes()
+    shutil.rmtree(weights.parent)
+    assert train().json == first and weights.read_bytes() == delivered
+
+
 def test_a_run_cut_short_has_delivered_and_its_restart_remembers_what_to_beat(train, draftpod, tmp_path, monkeypatch):
     scripted(monkeypatch, 1.0, 2.0, 1.5)
     with monkeypatch.context() as patch:
@@ -91,6 +112,21 @@ def test_raising_epochs_continues_a_finished_run_with_a_schedule_of_its_own(trai
     assert snapshot(run) == before
 
 
+def test_raising_epochs_stretches_the_schedule_of_an_unfinished_run(train, tmp_path):
+    train(epochs=1, **SHAPE)
+    (tmp_path / "run/done/train.json").unlink()
+    assert train(epochs=3).json["steps"] == 9
+    rates = [step["learning_rate"] for step in metrics(tmp_path / "run", "stepped")]
+    assert rates[3] == pytest.approx(0.01 * (1 + math.cos(math.pi * 2 / 8)) / 2)
+
+
+def test_epochs_replace_the_hours_of_a_run_that_has_not_begun(train, answers, tmp_path):
+    record = json.loads((shutil.copytree(answers, tmp_path / "run") / "run.json").read_text())
+    record["train"]["settings"] = {"train_hours": 0.0001, "epochs": 6}
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    assert train(epochs=1, **SHAPE).json["steps"] == 3
+
+
 def test_hours_become_a_number_of_steps_once(train, draftpod, tmp_path, monkeypatch):
     time_steps, run = training.time_steps, tmp_path / "run"
 
@@ -112,18 +148,24 @@ def test_hours_become_a_number_of_steps_once(train, draftpod, tmp_path, monkeypa
 def test_init_starts_where_another_drafter_ended_and_takes_its_shape(train, draftpod, tmp_path, place):
     first = train("first", epochs=8, recipe="paper", **SHAPE).json
     second = train(init=tmp_path / place, epochs=1).json
-    assert second["acceptance_length"] >= second["acceptance_before"] == first["acceptance_length"] > 1.1
+    assert second["acceptance_before"] == first["acceptance_length"] > 1.1
+    assert metrics(tmp_path / "run", "stepped")[0]["loss"] < 0.8 * metrics(tmp_path / "first", "stepped")[0]["loss"]
     config = json.loads((tmp_path / "run/drafter/config.json").read_text())
     assert (config["architectures"], config["block_size"], config["num_hidden_layers"]) == (["DFlash2DraftModel"], 4, 1)
     shutil.rmtree(tmp_path / "first")
     assert draftpod("train", tmp_path / "run", epochs=2, json=True).json["steps"] == 6
+    assert train(epochs=3, init="/elsewhere").code == 0
+    assert f"| Started from | `{tmp_path / place}` |" in (tmp_path / "run/drafter/README.md").read_text()
 
 
-def test_init_refuses_a_drafter_that_does_not_fit(train, draftpod, answers, tmp_path):
+def test_init_refuses_a_drafter_that_does_not_fit(train, draftpod, toy, answers, tmp_path):
     train("first", epochs=1, **SHAPE)
     drafter = tmp_path / "first/drafter"
     assert "--draft-layers is 2, but" in train(init=drafter, draft_layers=2).err
     assert "There is no drafter" in train(init=answers).err
+    assert "this run began without it" in train("first", init=drafter, epochs=2).err
+    assert "Set --holdout 4" in train(init=drafter, holdout=5).err
+    assert "The drafter" in train(init=drafter / "config.json").err
     twin = save_toy_model(tmp_path / "twin", "qwen3", initializer_range=0.03)
     prompts = write_prompts(tmp_path, 3)
     assert "for another target" in draftpod("run", tmp_path / "run", model=twin, prompts=prompts, init=drafter).err
@@ -133,27 +175,53 @@ def test_init_refuses_a_drafter_that_does_not_fit(train, draftpod, answers, tmp_
         save_file(tensors | changed, drafter / "model.safetensors")
         outcome = train(init=drafter)
         assert outcome.code == 2 and cause in outcome.err
+    (drafter / "model.safetensors").unlink()
+    assert "has no weights" in draftpod("run", tmp_path / "run", model=toy(), prompts=prompts, init=drafter).err
+    assert not (tmp_path / "run").exists()
 
 
-def test_eval_takes_any_drafter_and_any_prompts(train, draftpod, toy, answers, tmp_path):
+def test_a_drafter_is_compared_with_a_hub_target_by_name(train, toy, tmp_path):
+    train(epochs=1, **SHAPE)
+    path, on_hub = tmp_path / "run/drafter/config.json", replace(find_model(str(toy())), name="acme/model")
+    note = {"draftpod_target": {"name": "acme/model", "revision": "an older one"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | note))
+    for model in on_hub, find_model(str(toy())):
+        assert Existing.find(str(path.parent), model, target_shape(toy())).origin == "made for acme/model"
+    with pytest.raises(UserError, match="for another target"):
+        Existing.find(str(path.parent), replace(on_hub, name="acme/tuned"), target_shape(toy()))
+
+
+def test_eval_takes_any_drafter_and_any_prompts(train, draftpod, toy, tmp_path, tmp_path_factory):
     ours, theirs = train(epochs=8, **SHAPE).json, train("other", epochs=1, recipe="paper", block_size=3).json
     run, before = tmp_path / "run", snapshot(tmp_path)
     other = draftpod("eval", run, drafter=tmp_path / "other", json=True).json
     assert other["acceptance_length"] == theirs["acceptance_length"] != ours["acceptance_length"]
     assert len(other["by_slot"]) == 2
 
-    on_answers = draftpod("eval", answers, drafter=run, json=True).json
-    low, high = on_answers["interval"]
-    assert on_answers["rows"] == 16 and low < on_answers["acceptance_length"] < high
-    prompts = answers.parent / "prompts.jsonl"
-    alone = draftpod("eval", model=toy(), drafter=run / "drafter", prompts=prompts, max_new_tokens=16, json=True)
-    assert alone.json == on_answers
+    prompts = write_prompts(tmp_path_factory.mktemp("others"), 12)
+    alone = draftpod("eval", model=toy(), drafter=run / "drafter", prompts=prompts, max_new_tokens=16, json=True).json
+    low, high = alone["interval"]
+    assert alone["rows"] == 12 and low < alone["acceptance_length"] < high
     assert snapshot(tmp_path) == before
 
 
-def test_eval_answers_as_the_run_did_and_does_not_take_its_own_prompts_for_new_ones(draftpod, answers, tmp_path):
-    run, own = shutil.copytree(answers, tmp_path / "run"), answers.parent / "prompts.jsonl"
-    draftpod("train", run, epochs=1, **RECIPE | SHAPE)
-    assert draftpod("eval", run, prompts=own, json=True).json["rows"] == 4
+def test_eval_leaves_out_the_rows_that_the_drafter_was_trained_on(train, draftpod, answers, tmp_path):
+    ours = train(epochs=4, **SHAPE).json
+    on_answers = draftpod("eval", answers, drafter=tmp_path / "run", json=True).json
+    assert (on_answers["rows"], on_answers["acceptance_length"]) == (4, ours["acceptance_length"])
+    train("all", epochs=1, holdout=0, **SHAPE)
+    assert "trained on all these rows" in draftpod("eval", tmp_path / "run", drafter=tmp_path / "all").err
+
+
+@pytest.mark.parametrize("borrows", [False, True], ids=["its own answers", "another run's"])
+def test_eval_answers_as_the_run_did_and_knows_its_prompts(draftpod, answers, tmp_path, monkeypatch, borrows):
+    run, own = tmp_path / "run", answers.parent / "prompts.jsonl"
+    if not borrows:
+        shutil.copytree(answers, run)
+    draftpod("train", run, epochs=1, **RECIPE | SHAPE, **{"data": answers} if borrows else {})
+    outcome = draftpod("eval", run, prompts=own, limit=2, json=True)
+    assert outcome.json["rows"] == 4 and "--limit, --prompts would apply only" in outcome.err
+    monkeypatch.setenv("DRAFTPOD_DATA", str(answers))
+    monkeypatch.setenv("DRAFTPOD_INIT", "/gone")
     outcome = draftpod("eval", run, prompts=write_prompts(tmp_path, 9), limit=5, json=True)
     assert outcome.json["rows"] == 5 and "up to 16 new tokens" in outcome.err

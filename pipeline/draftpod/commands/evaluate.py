@@ -1,13 +1,13 @@
 """`draftpod eval`: any drafter, on a run's rows or on answers to other prompts."""
 
-from draftpod.commands.common import Command, Result, here, require_torch
-from draftpod.console import counted
+from draftpod.commands.common import Command, Result, borrowed, here, require_torch
+from draftpod.console import counted, say
 from draftpod.errors import UserError
 from draftpod.machine.hardware import Machine
 from draftpod.machine.probe import probe
 from draftpod.machine.scratch import scratch_folder
 from draftpod.run.record import Run
-from draftpod.settings import Answers, Host, Judging, Seeded, Serving, Settings, Target, Training
+from draftpod.settings import Answers, Host, Judging, Seeded, Serving, Settings, Target, Training, flag
 
 SOURCE_SETTINGS = {"prompts", "prompt_column", "limit"}
 DEFAULT_PROMPTS = 128
@@ -23,7 +23,9 @@ def evaluate(settings: Settings) -> Result:
     if run and not run.exists:
         raise UserError(f"There is no run at {run.url}.")
     settings, machine = here(settings)
-    if run and (not settings.prompts or _is_own(run, settings.prompts)):
+    if run and (not settings.prompts or _is_own(_answering(run), settings.prompts)):
+        if unused := sorted(settings.model_fields_set & set(Answers.model_fields)):
+            say("rows", "the run's own", f"{', '.join(map(flag, unused))} would apply only to other prompts")
         result = evaluate.evaluate(run, settings, machine)
     else:
         with scratch_folder(settings.scratch) as scratch:
@@ -34,6 +36,14 @@ def evaluate(settings: Settings) -> Result:
     interval = " (a 95% interval)" * bool(result.interval)
     basis = f"{counted(result.rows, 'row')} and {counted(result.blocks, 'block')}"
     return Result(result, f"Acceptance length: {result.figure}{interval}, over {basis}.\nBy slot: {result.slots}")
+
+
+def _answering(run: Run) -> Run:
+    """The run that generated this one's rows."""
+    from draftpod.data.tokenized import answered_run
+
+    data = run.recall("train", Settings()).data
+    return (data and answered_run(data)) or run
 
 
 def _is_own(run: Run, prompts: str) -> bool:
@@ -47,9 +57,11 @@ def _is_own(run: Run, prompts: str) -> bool:
 def _as_in(run: Run, settings: Settings) -> Settings:
     """The run's target and drafter, and its way to answer, wherever nothing else is given."""
     assert run.record.model is not None
-    answering = run.recall("generate", Settings()).model_dump(include=set(Answers.model_fields) - SOURCE_SETTINGS)
+    generated, trained = _answering(run).recall("generate", Settings()), run.recall("train", Settings())
+    own = generated.model_dump(include=set(Answers.model_fields) - SOURCE_SETTINGS)
+    own |= {"drafter": run.url, "max_length": trained.max_length}
     target = {} if settings.model else {"model": run.record.model.name, "revision": run.record.model.revision}
-    return Settings.model_validate(answering | target | {"drafter": run.url} | settings.model_dump(exclude_unset=True))
+    return Settings.model_validate(own | target | settings.model_dump(exclude_unset=True))
 
 
 def _answered(run: Run, settings: Settings, machine: Machine) -> Run:
@@ -67,5 +79,5 @@ def _answered(run: Run, settings: Settings, machine: Machine) -> Run:
 COMMAND = Command(
     "Measure a drafter's acceptance length, on a run's held-out rows or on answers to --prompts.",
     evaluate,
-    (Judging, Target, Answers, Seeded, Serving, Training, Host),
+    (Judging, borrowed("The rows", "max_length"), Target, Answers, Seeded, Serving, Training, Host),
 )

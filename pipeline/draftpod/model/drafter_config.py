@@ -82,6 +82,8 @@ def drafter_shape(name: str, config: dict[str, Any], target: TargetShape) -> Dra
         raise UserError(f"The target_layer_ids of the drafter {name} must rise, and end by {target.layers - 2}.")
     if shape.mask_token >= shape.vocabulary or shape.window < shape.block_size:
         raise UserError(f"The drafter {name} has a mask token past the vocabulary, or a window shorter than a block.")
+    if shape.selector and shape.selector.candidates > shape.vocabulary:
+        raise UserError(f"The drafter {name} has a selector_top_k past the vocabulary.")
     return shape
 
 

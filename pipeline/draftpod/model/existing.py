@@ -12,7 +12,7 @@ from draftpod.model.shape import DrafterShape, TargetShape
 from draftpod.run.store import Store, open_store
 
 WEIGHTS = "model.safetensors"
-MADE_FOR = "draftpod_target"
+MADE_FOR, TRAINED_ON = "draftpod_target", "draftpod_data"
 
 
 @dataclass(frozen=True)
@@ -20,29 +20,47 @@ class Existing:
     name: str
     shape: DrafterShape
     place: Store | ModelFiles
+    config: dict[str, Any]
 
     @classmethod
     def find(cls, name: str, model: ModelFiles, target: TargetShape) -> Self:
         """Fetches no weights."""
         place: Store | ModelFiles
-        if name.startswith("s3://") or Path(name).expanduser().joinpath("run.json").exists():
+        path = Path(name).expanduser()
+        if name.startswith("s3://") or (path / "run.json").exists():
             store = open_store(name)
             place = open_store(f"{store.url}/drafter") if store.read("run.json") else store
             name, config = store.url, _config_in(place)
-        elif name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+        elif (name.startswith(("/", ".", "~")) or path.exists()) and not path.is_dir():
             raise UserError(f"The drafter {name} is not a folder on this machine.")
         else:
             place = find_model(name)
             name, config = place.name, place.read_json("config.json")
         _check_made_for(name, config.get(MADE_FOR), model)
-        return cls(name, drafter_shape(name, config, target), place)
+        shape = drafter_shape(name, config, target)
+        if isinstance(place, ModelFiles) and not place.on_hub and not any(place.folder.glob("*.safetensors")):
+            raise UserError(f"The drafter {name} has no weights in the safetensors format.")
+        return cls(name, shape, place, config)
+
+    @property
+    def origin(self) -> str:
+        """For the user to judge, where a folder and a Hub name cannot be compared."""
+        note = self.config.get(MADE_FOR)
+        return f"made for {note.get('name')}" if isinstance(note, dict) else "it does not name its target"
+
+    def held_out_of(self, fingerprint: str) -> int | None:
+        """How many conversations it was not trained on, if these are the rows that it was trained on."""
+        match self.config.get(TRAINED_ON):
+            case {"rows": str(rows), "holdout": int(holdout)} if rows == fingerprint:
+                return max(0, holdout)
+        return None
 
     def fetch(self, folder: Path) -> Path:
         """A folder that holds its config and weights. Whatever has to be downloaded goes below the one given."""
         if isinstance(self.place, ModelFiles):
             return self.place.fetch_weights(folder)
         fetch_export(self.place, WEIGHTS, folder)
-        (folder / "config.json").write_text(json.dumps(_config_in(self.place)))
+        (folder / "config.json").write_text(json.dumps(self.config))
         return folder
 
 
@@ -60,9 +78,12 @@ def fetch_export(store: Store, key: str, folder: Path) -> Path:
     return folder
 
 
-def made_for(model: ModelFiles) -> dict[str, object]:
-    """What an export notes in its config, since targets of one family have the same sizes."""
-    return {MADE_FOR: {"name": model.name, "revision": model.revision}}
+def provenance(model: ModelFiles, fingerprint: str, holdout: int) -> dict[str, object]:
+    """What an export notes in its config. Targets of one family have the same sizes, and known rows flatter it."""
+    return {
+        MADE_FOR: {"name": model.name, "revision": model.revision},
+        TRAINED_ON: {"rows": fingerprint, "holdout": holdout},
+    }
 
 
 def _config_in(store: Store) -> dict[str, Any]:

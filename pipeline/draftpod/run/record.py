@@ -65,13 +65,11 @@ class Run:
         record: StageRecord = getattr(self.record, stage)
         stored = {name: record.settings[name] for name in _names(stage) if name in record.settings}
         given = settings.model_dump(mode="json", include=settings.model_fields_set & set(stored))
-        for name, value in given.items():
-            is_raised = name in MAY_RISE and isinstance(stored[name], int) and value > stored[name]
-            if record.identity and name not in LOCATIONS and value != stored[name] and not is_raised:
-                raise UserError(
-                    f"{flag(name)} is {json.dumps(value)}, but this run began with {json.dumps(stored[name])}. "
-                    f"Leave it out to go on, or {self._way_out(stage)}."
-                )
+        if record.identity:
+            for name, value in given.items():
+                self._check_unchanged(stage, name, value, stored[name])
+        elif "epochs" in given and "train_hours" not in given:
+            stored["train_hours"] = None
         try:
             return settings.but(**stored | given)
         except ValidationError as error:
@@ -151,6 +149,17 @@ class Run:
 
     def write(self, key: str, document: BaseModel) -> None:
         self.store.write(key, document.model_dump_json(indent=2).encode() + b"\n")
+
+    def _check_unchanged(self, stage: Stage, name: str, value: Any, stored: Any) -> None:
+        has_moved = name in LOCATIONS and not (name == "init" and stored is None)
+        may_rise = name in MAY_RISE and isinstance(stored, int)
+        if value == stored or has_moved or (may_rise and value > stored):
+            return
+        began = "began without it" if stored is None else f"began with {json.dumps(stored)}"
+        raise UserError(
+            f"{flag(name)} is {json.dumps(value)}, but this run {f'is set to {stored}' if may_rise else began}. "
+            f"Leave it out to go on, or {self._way_out(stage)}."
+        )
 
     def _way_out(self, stage: Stage) -> str:
         if stage == "train" and self.record.generate.identity:

@@ -73,6 +73,14 @@ class Corpus:
         mask = None if self._masks is None else np.asarray(self._masks[place])
         return Example((id_hash, turn), np.asarray(self._tokens[place]), prompt_length, mask)
 
+    def holding_out(self, conversations: int) -> Self:
+        """In place of this corpus."""
+        index = np.array(self._index)
+        _hold_out(index, conversations)
+        (self.folder / "index.npy").unlink()  # it is still mapped
+        np.save(self.folder / "index.npy", index)
+        return type(self)(self.folder)
+
     def workload(self, target: TargetShape, drafter: DrafterShape, anchors: int) -> Workload:
         rows = self._index[self.training if len(self.training) else self.held_out]
         mean_anchors = float(np.minimum(anchors, rows["anchor_places"]).mean())

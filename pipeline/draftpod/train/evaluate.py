@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from draftpod.console import say
+from draftpod.console import counted, say
 from draftpod.errors import UserError
 from draftpod.machine.cluster import Cluster
 from draftpod.machine.hardware import Machine
@@ -26,15 +26,29 @@ def evaluate(run: Run, settings: Settings, machine: Machine, conversations: int 
         if settings.holdout == 0:
             raise UserError(f"{run.url} was trained on all its rows. Name others to measure on with --prompts.")
     else:
+        of_training = set(Recipe.model_fields) - {"max_length"}  # a config file may hold them, such as other --data
+        settings = Settings.model_validate(settings.model_dump(exclude_unset=True, exclude=of_training))
         settings = settings.but(holdout=conversations, partial=True, quality_gate="report")
     inputs = Inputs(run, settings)
     existing = Existing.find(settings.drafter or run.url, inputs.models.files, inputs.models.target)
+    say("drafter", existing.name, existing.origin)
     models = replace(inputs.models, drafter=existing.shape)
     with open_workspace(machine, settings, models.files, inputs.rows_bytes + models.export_bytes) as workspace:
         corpus = inputs.load_corpus(workspace.scratch)
         if run.record.train.identity:
             run.pin("train", data=corpus.fingerprint)
+        corpus = _unseen_by(existing, corpus)
         return _evaluate_export(workspace, models, corpus, existing.fetch(workspace.scratch / "drafter"))
+
+
+def _unseen_by(drafter: Existing, corpus: Corpus) -> Corpus:
+    unseen = drafter.held_out_of(corpus.fingerprint)
+    if unseen is None or unseen >= corpus.held_out_conversations:
+        return corpus
+    if not unseen:
+        raise UserError(f"{drafter.name} was trained on all these rows. Name others to measure on with --prompts.")
+    say("data", f"only {counted(unseen, 'conversation')}", "the drafter was trained on the others")
+    return corpus.holding_out(unseen)
 
 
 def evaluate_after_training(
@@ -70,7 +84,7 @@ def _evaluate_export(workspace: Workspace, models: Models, corpus: Corpus, expor
             eval_steps=1,
         )
 
-    say("eval", f"replaying {len(corpus.held_out):,} held-out rows")
+    say("eval", f"replaying {counted(len(corpus.held_out), 'row')}")
     with closing(attempts.events(job)) as events:
         *_, result = (event for event in events if isinstance(event, Evaluated))
     return result

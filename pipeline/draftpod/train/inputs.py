@@ -22,6 +22,7 @@ from draftpod.run.record import Run
 from draftpod.run.stored import Stored
 from draftpod.settings import Reading, Settings, flag
 from draftpod.train.corpus import Corpus
+from draftpod.train.job import MOST_WAITING_EXPORTS
 
 PARTS = "checkpoints/parts.json"
 UNPACKED = (".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -38,11 +39,13 @@ class Models:
     files: ModelFiles
     target: TargetShape
     drafter: DrafterShape
+    init: Existing | None = None
+    """Only until training has begun."""
 
     @property
     def saving_bytes(self) -> int:
-        """A checkpoint that is still uploading and the last one, and as many exports."""
-        return 2 * (12 * self.drafter.parameters + self.export_bytes)
+        """A checkpoint that is still uploading and the last one, and likewise the exports."""
+        return 2 * 12 * self.drafter.parameters + (MOST_WAITING_EXPORTS + 1) * self.export_bytes
 
     @property
     def export_bytes(self) -> int:
@@ -67,7 +70,8 @@ def models_of(run: Run, settings: Settings) -> Models:
     if pinned := identity.get("drafter"):  # what it started from may be gone
         return Models(files, target, run.validated("run.json", pinned, DrafterShape))
     if settings.init:
-        return Models(files, target, shape_from(Existing.find(settings.init, files, target), settings))
+        init = Existing.find(settings.init, files, target)
+        return Models(files, target, shape_from(init, settings), init)
     mask_token = identity.get("mask_token")
     if not isinstance(mask_token, int):
         mask_token = unused_token(files, target.vocabulary)

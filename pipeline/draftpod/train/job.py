@@ -17,6 +17,8 @@ from draftpod.plan.train import TrainPlan
 from draftpod.settings import Frozen, Recipe
 from draftpod.train.acceptance import Acceptance
 
+MOST_WAITING_EXPORTS = 2  # for the store; the one after a run's last step is made in any case
+
 
 class Fp8RefusedError(DraftpodError):
     """The job needs a new plan, without fp8."""

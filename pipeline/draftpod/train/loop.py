@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftpod.train.acceptance import Acceptance, replay
 from draftpod.train.batches import Batch, Pack
-from draftpod.train.job import Evaluated, Event, Exported, Finished, Job, Ready, Saved
+from draftpod.train.job import MOST_WAITING_EXPORTS, Evaluated, Event, Exported, Finished, Job, Ready, Saved
 from draftpod.train.optimizer import Optimizer
 from draftpod.train.passes import Passes, Path
 from draftpod.train.profile import profiling
@@ -102,7 +102,11 @@ class Loop:
 
     def _export_if_best(self, evaluation: Evaluated) -> None:
         """A drafter that the run started from competes too. One with random weights does not."""
-        if (evaluation.step or self._job.start_from) and evaluation.acceptance_length >= self._best:
+        job = self._job
+        # The supervisor removes an export once it is in the store. In an outage, they would fill the disk.
+        if evaluation.step < job.total_steps and len(list(job.folder.glob("export-*"))) >= MOST_WAITING_EXPORTS:
+            return
+        if (evaluation.step or job.start_from) and evaluation.acceptance_length >= self._best:
             self._best = evaluation.acceptance_length
             self._export(evaluation.step, evaluation)
 

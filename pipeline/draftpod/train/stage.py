@@ -14,6 +14,7 @@ from draftpod.run.lease import await_vacancy, writing
 from draftpod.run.record import Run
 from draftpod.run.shard import WHOLE
 from draftpod.settings import Settings
+from draftpod.train.delivery import WEIGHTS
 from draftpod.train.inputs import Inputs, models_of
 from draftpod.train.training import Training
 from draftpod.workspace import find_room, open_workspace
@@ -36,10 +37,10 @@ def check_training(run: Run, settings: Settings, machine: Machine) -> None:
 
 def train(run: Run, settings: Settings, machine: Machine) -> Trained:
     recalled, goes_further = _recalled(run, settings), run.is_asked_for_more(settings)
-    if not goes_further and (finished := run.read(TRAINED, Trained)):
+    if not goes_further and (finished := _delivered(run)):
         if settings.model or settings.revision:
             model_of_run(run, settings)
-        say("train", "already finished")
+        say("train", "already finished", f"--epochs {recalled.epochs + 1} or more would continue it")
         return finished
     is_writer = Cluster.of(settings, os.environ).is_writer
     if is_writer:
@@ -50,8 +51,14 @@ def train(run: Run, settings: Settings, machine: Machine) -> Trained:
         if not is_writer:
             return training.work(lease=None)
         with writing(run, "train", WHOLE, settings.wait) as lease:
-            finished = run.read(TRAINED, Trained)
+            finished = _delivered(run)
             return finished if finished and not goes_further else training.work(lease)
+
+
+def _delivered(run: Run) -> Trained | None:
+    """A run whose drafter is gone exports its last checkpoint again."""
+    finished = run.read(TRAINED, Trained)
+    return finished if finished and WEIGHTS in run.store.keys("drafter") else None
 
 
 def _recalled(run: Run, settings: Settings) -> Settings:

@@ -11,7 +11,7 @@ from draftpod.data.rows import write_rejects
 from draftpod.errors import UserError
 from draftpod.machine.cluster import Cluster
 from draftpod.model.drafter_config import drafter_config
-from draftpod.model.existing import Existing, fetch_export, located, made_for
+from draftpod.model.existing import Existing, fetch_export, located, provenance
 from draftpod.pace import judge_rate, note_rate
 from draftpod.plan.train import TrainPlan
 from draftpod.run.done import TRAINED, Trained
@@ -19,7 +19,7 @@ from draftpod.run.lease import Lease
 from draftpod.run.outbox import Outbox, patiently
 from draftpod.run.record import Run
 from draftpod.run.status import Status
-from draftpod.settings import Recipe
+from draftpod.settings import Recipe, Settings
 from draftpod.train import delivery
 from draftpod.train.attempts import Attempts
 from draftpod.train.batches import steps_per_epoch
@@ -50,13 +50,14 @@ class Training:
         if not len(self.corpus.training):
             conversations = counted(self.corpus.held_out_conversations, "conversation")
             raise UserError(f"--holdout {settings.holdout} leaves none of the {conversations} to train on.")
+        self._check_init_has_not_seen_the_held_out()
         work = self.corpus.workload(self.models.target, drafter, settings.anchors)
         self.attempts = Attempts(workspace, work, self.cluster)
         self.per_epoch = steps_per_epoch(self.corpus, settings.batch_size)
         self.settings = settings.but(
             **drafter.as_settings,
             data=inputs.source.url if settings.data else None,
-            init=located(settings.init) if settings.init else None,
+            init=run.recall("train", Settings()).init if self.has_begun else settings.init and located(settings.init),
             holdout=self.corpus.held_out_conversations,
             learning_rate=peak_rate(settings),
             eval_steps=settings.eval_steps or eval_steps(self.corpus, settings.batch_size * work.mean_anchors),
@@ -91,6 +92,13 @@ class Training:
             for _ in self._shown(events, progress):
                 pass
         return self.run.wait_for(TRAINED, Trained, EXPORT_SECONDS)
+
+    def _check_init_has_not_seen_the_held_out(self) -> None:
+        """It would measure better than it is, and be delivered in place of what training makes of it."""
+        init = self.models.init
+        unseen = init.held_out_of(self.corpus.fingerprint) if init else None
+        if init and unseen is not None and unseen < self.corpus.held_out_conversations:
+            raise UserError(f"{init.name} was trained on rows that this run would hold out. Set --holdout {unseen}.")
 
     def _stored_course(self) -> Course | None:
         course = self.run.read(COURSE, Course) if self.has_begun else None
@@ -143,6 +151,8 @@ class Training:
             self.uploads.settle()
         for torn in job.folder.glob("checkpoint-*"):
             shutil.rmtree(torn)
+        for torn in job.folder.glob("export-*"):
+            torn.unlink()
         if not self.cluster.is_writer:
             return job
         checkpoint = patiently(lambda: fetch_checkpoint(self.run.store, job.folder / "resume"), self.outage_seconds)
@@ -151,10 +161,10 @@ class Training:
             return job.model_copy(update={"first_step": checkpoint.step, "start_from": job.folder / "resume"})
         if job.warm_up_from:
             raise UserError(f"{self.run.url} has no checkpoint to go on from. Train a new run with --init set to it.")
-        if not self.settings.init:
+        if not (place := self.workspace.settings.init):  # it may have moved since the run began
             return job
-        init = Existing.find(self.settings.init, self.models.files, self.models.target)
-        say("init", init.name, "the weights to start from")
+        init = Existing.find(place, self.models.files, self.models.target)
+        say("init", init.name, init.origin)
         folder = patiently(lambda: init.fetch(job.folder / "resume"), self.outage_seconds)
         return job.model_copy(update={"start_from": folder, "start_shape": init.shape})
 
@@ -196,7 +206,8 @@ class Training:
         patiently(lambda: self._begin_run(course), self.outage_seconds)
         shutil.rmtree(self.workspace.scratch / "resume", ignore_errors=True)
         files, drafter = self.models.files, self.models.drafter
-        config = drafter_config(drafter, self.models.target) | made_for(files)
+        config = drafter_config(drafter, self.models.target)
+        config |= provenance(files, self.corpus.fingerprint, self.corpus.held_out_conversations)
         card = partial(model_card, files, drafter, self.settings.only(Recipe), len(self.corpus.training))
         with (
             Status(lease, "training", "done", progress, lambda: self.attempts.plan, self.settings.price) as status,
