@@ -43,6 +43,7 @@ VARIANTS = {
     "paper": Variant(PAPER),
     "muon": Variant(replace(PAPER, muon=True, peak_rate=DEFAULT.peak_rate)),
     "d-pace": Variant(replace(PAPER, paces=True)),
+    "tuning": Variant(replace(PAPER, decay=DEFAULT.decay, haste=DEFAULT.haste, beta2=DEFAULT.beta2)),
     "dflash2": Variant(PAPER, is_dflash2=True),
     "draftpod": Variant(DEFAULT, is_dflash2=True),
 }

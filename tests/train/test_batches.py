@@ -111,6 +111,11 @@ def test_a_runs_steps_are_the_same_from_release_to_release(steps):
     assert steps(anchors=2)[0] == {89: [32, 46], 82: [44, 77], 68: [6, 37], 61: [50, 59]}
 
 
+def test_the_default_rate_stays_level_for_half_the_run():
+    rates = [learning_rate(Recipe(), step, 100) for step in (0, 4, 52, 76, 99)]
+    assert rates == pytest.approx([2.5e-4, 1e-3, 1e-3, 5e-4, 1e-3 / 48])
+
+
 def test_the_recipe_is_the_papers():
     rates = [learning_rate(Recipe(recipe="paper"), step, 100) for step in range(100)]
     assert rates[:5] == pytest.approx([1.5e-4, 3e-4, 4.5e-4, 6e-4, 6e-4])

@@ -1,7 +1,6 @@
 """How far a run trains, which drafter it keeps, what it starts from, and what `eval` measures."""
 
 import json
-import math
 import shutil
 from dataclasses import replace
 
@@ -106,7 +105,7 @@ def test_raising_epochs_continues_a_finished_run_with_a_schedule_of_its_own(trai
     assert (first["steps"], second["steps"]) == (3, 9) and second["acceptance_before"] == first["acceptance_before"]
     steps = metrics(run, "stepped")
     assert [step["step"] for step in steps] == list(range(1, 10))
-    assert steps[2]["learning_rate"] < steps[3]["learning_rate"] == 0.01 > 10 * steps[8]["learning_rate"]
+    assert [step["learning_rate"] for step in steps[3:]] == pytest.approx([0.01] * 4 + [0.008, 0.004])
     before = snapshot(run)
     assert draftpod("train", run, json=True).json == draftpod("train", run, epochs=3, json=True).json == second
     assert snapshot(run) == before
@@ -117,7 +116,7 @@ def test_raising_epochs_stretches_the_schedule_of_an_unfinished_run(train, tmp_p
     (tmp_path / "run/done/train.json").unlink()
     assert train(epochs=3).json["steps"] == 9
     rates = [step["learning_rate"] for step in metrics(tmp_path / "run", "stepped")]
-    assert rates[3] == pytest.approx(0.01 * (1 + math.cos(math.pi * 2 / 8)) / 2)
+    assert rates[3] == 0.01 and rates[6] == pytest.approx(0.0075)
 
 
 def test_epochs_replace_the_hours_of_a_run_that_has_not_begun(train, answers, tmp_path):

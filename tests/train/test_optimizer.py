@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from draftpod.train.muon import muon
@@ -23,12 +24,25 @@ def test_updates_are_torchs_adamw_on_the_clipped_mean_gradient_and_a_skip_leaves
     torch.testing.assert_close(ours.drafter.state_dict(), theirs.drafter.state_dict(), atol=2e-5, rtol=0)
 
 
+def test_gains_kernels_and_codebooks_take_steps_ten_times_as_long(toy, tmp_path):
+    target, rows = plain_target(toy()), pack(row(20))
+    passes = plain_passes(target, drafter_shape(toy()))
+    before = {name: weight.clone() for name, weight in passes.drafter.state_dict().items()}
+    optimizer = Optimizer(passes.drafter, Team(make_job(tmp_path, toy(), [row(20)])), passes.method)
+    optimizer.step(passes.learn(rows, target(rows)), 10.0, 1e-3)
+    for name, weight in passes.drafter.state_dict().items():
+        if not name.endswith(("fc.weight", "_proj.weight")):  # AdamW's first step is as long as its rate
+            assert float((weight - before[name]).abs().max()) == pytest.approx(
+                1e-3 if "projection" in name else 1e-2, rel=0.01
+            )
+
+
 def test_matrices_follow_torchs_muon_and_a_skip_leaves_no_trace():
     dice = torch.Generator().manual_seed(0)
     for size in (24, 64), (64, 24):
         start = torch.randn(size, generator=dice)
         ours, momentum, theirs = start.clone(), torch.zeros(size), torch.nn.Parameter(start.clone())
-        reference = torch.optim.Muon([theirs], lr=0.1, adjust_lr_fn="match_rms_adamw")
+        reference = torch.optim.Muon([theirs], lr=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
         for _ in range(4):
             theirs.grad = torch.randn(size, generator=dice)
             muon(ours, torch.full(size, torch.nan), momentum, 0.1, skipped=torch.tensor(True))

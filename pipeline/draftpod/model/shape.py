@@ -115,7 +115,8 @@ class ConvolutionShape(Frozen):
 
 class SelectorShape(Frozen):
     rank: PositiveInt
-    candidates: PositiveInt = 16
+    candidates: PositiveInt = 64
+    """SGLang's kernel needs a power of two."""
 
 
 class DrafterShape(Frozen):

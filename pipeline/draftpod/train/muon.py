@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MOMENTUM, WEIGHT_DECAY = 0.95, 0.1
+MOMENTUM, WEIGHT_DECAY = 0.9, 0.1
 ADAMW_RMS = 0.2  # of a typical update. Matching it lets one learning rate serve both
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 

@@ -21,9 +21,10 @@ from draftpod.train.team import Team
 FIRST_LOSS_SCALE = 16.0  # of a loss that is summed over a chunk's slots, so already thousands of times the mean
 STEPS_TO_DOUBLE_SCALE = 500
 MOMENTS = ("exp_avg", "exp_avg_sq")
-ADAMW = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+ADAMW = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0}
 # The matrices of attention and the MLPs. Tables, gains, and what starts at zero are left to AdamW.
 FOR_MUON = ("fc.weight", "_proj.weight")
+IN_HASTE = ("norm.weight", "base_kernel", "_codebook")
 LEARNED_FROM_CONTEXT = ("fc.", "hidden_norm.", "k_proj.", "v_proj.", "k_norm.")
 
 
@@ -35,7 +36,7 @@ class Optimizer:
     _skips_in_a_row: Tensor
 
     def __init__(self, drafter: Drafter, team: Team, method: Method) -> None:
-        self._team, self._scales_loss = team, drafter.dtype == torch.float16
+        self._team, self._method, self._scales_loss = team, method, drafter.dtype == torch.float16
         self._weights = dict(drafter.named_parameters())
         self._owners = _deal_out(self._weights, team.drafters)
         self._own = {name: weight for name, weight in self._weights.items() if self._owners[name] == team.rank}
@@ -79,19 +80,26 @@ class Optimizer:
         first, second = (self._moments[moment] for moment in MOMENTS)
         for name in self._own.keys() & self._by_muon:
             muon(self._own[name].data, self._gradients[name].div_(divisor), first[name], learning_rate, skipped)
+        self._adamw([name for name in second if not name.endswith(IN_HASTE)], divisor, skipped, learning_rate)
+        hasty_rate = learning_rate * self._method.haste
+        self._adamw([name for name in second if name.endswith(IN_HASTE)], divisor, skipped, hasty_rate)
+
+    def _adamw(self, names: list[str], divisor: Tensor, skipped: Tensor, learning_rate: float) -> None:
+        first, second = (self._moments[moment] for moment in MOMENTS)
         adamw(
-            [self._own[name].data for name in second],
-            [self._gradients[name] for name in second],
-            [first[name] for name in second],
-            list(second.values()),
+            [self._own[name].data for name in names],
+            [self._gradients[name] for name in names],
+            [first[name] for name in names],
+            [second[name] for name in names],
             max_exp_avg_sqs=[],
-            state_steps=[self._updates.float() for _ in second],
+            state_steps=[self._updates.float() for _ in names],
             fused=True,
             grad_scale=divisor,
             found_inf=skipped.float(),
             amsgrad=False,
             maximize=False,
             lr=learning_rate,
+            beta2=self._method.beta2,
             **ADAMW,  # type: ignore[arg-type]
         )
 

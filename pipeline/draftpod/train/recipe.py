@@ -1,6 +1,7 @@
 """The two recipes: the DFlash paper's (arXiv 2602.06036), and what has done better since."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,17 +15,33 @@ GRADIENT_CLIP = 1.0
 DECAY_BY_BLOCK_SIZE = {2: 1, 8: 4, 10: 5, 16: 7, 64: 23}
 
 
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def _level_then_linear(progress: float) -> float:
+    return min(1, 2 * (1 - progress))
+
+
 @dataclass(frozen=True)
 class Method:
     """How a drafter learns. What a recipe adds to the drafter itself is in its shape."""
 
-    peak_rate: float
-    muon: bool
-    paces: bool
+    peak_rate: float = 6e-4
+    decay: Callable[[float], float] = _cosine
+    """The share of the peak rate, from 0 to 1 of the way after the warm-up."""
+    haste: float = 1
+    """How much faster gains, kernels and codebooks learn, whose values are far larger than those of a matrix."""
+    beta2: float = 0.999
+    muon: bool = False
+    paces: bool = False
     """Whether slots weigh by D-PACE, and not by their place alone."""
 
 
-METHODS = {"paper": Method(6e-4, muon=False, paces=False), "draftpod": Method(1e-3, muon=True, paces=True)}
+METHODS = {
+    "paper": Method(),
+    "draftpod": Method(1e-3, _level_then_linear, haste=10, beta2=0.99, muon=True, paces=True),
+}
 
 
 def peak_rate(recipe: Recipe) -> float:
@@ -32,12 +49,12 @@ def peak_rate(recipe: Recipe) -> float:
 
 
 def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:
-    """A linear warm-up, then a cosine down to zero. Steps count from 0."""
+    """A linear warm-up, then down to zero. Steps count from 0."""
     peak = peak_rate(recipe)
     warm_up = max(1, round(WARM_UP_SHARE * total_steps))
     if step < warm_up:
         return peak * max(1, step + 1) / warm_up
-    return peak * (1 + math.cos(math.pi * (step - warm_up) / (total_steps - warm_up))) / 2
+    return peak * METHODS[recipe.recipe].decay((step - warm_up) / (total_steps - warm_up))
 
 
 def slot_weights(block_size: int) -> NDArray[np.float32]:
