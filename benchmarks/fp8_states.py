@@ -29,7 +29,8 @@ ROWS = 8
 
 def main(run: str) -> int:
     files = model_of_run(Run(run), Settings())
-    taps = DrafterShape.of(TargetShape.of(files), Settings(), mask_token=0).taps
+    target = TargetShape.of(files)
+    taps = (*DrafterShape.of(target, Settings(), mask_token=0).taps, target.layers - 1)
     rows = pq.read_table(Path(run) / "data").sort_by("id")["input_ids"][:ROWS].to_pylist()
     pack = Pack([anchor_everywhere(Example((0, 0), np.array(tokens, np.int32), 0)) for tokens in rows])
     model = load_model(files.folder, torch.float32, torch.device("cpu"), layers=taps[-1] + 1)
@@ -39,7 +40,8 @@ def main(run: str) -> int:
         narrow = PackedTarget(model, taps, SOUND)(pack)
     cosines = cosine_similarity(*(states.unflatten(1, (len(taps), -1)) for states in (narrow, wide)), dim=2).mean(0)
     finding = ", ".join(f"{cosine:.4f} at layer {tap}" for tap, cosine in zip(taps, cosines.tolist(), strict=True))
-    return 0 if verdict(bool(cosines.min() >= 0.995), f"mean cosines over {len(pack):,} tokens: {finding}") else 1
+    is_close = bool(cosines[:-1].min() >= 0.995 and cosines[-1] >= 0.99)  # the last only feeds the labels
+    return 0 if verdict(is_close, f"mean cosines over {len(pack):,} tokens: {finding}") else 1
 
 
 if __name__ == "__main__":

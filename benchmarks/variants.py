@@ -37,6 +37,7 @@ PAPER, DEFAULT = METHODS["paper"], METHODS["draftpod"]
 class Variant:
     method: Method
     is_dflash2: bool = False
+    distils: bool = False
 
 
 VARIANTS = {
@@ -45,7 +46,9 @@ VARIANTS = {
     "d-pace": Variant(replace(PAPER, paces=True)),
     "tuning": Variant(replace(PAPER, decay=DEFAULT.decay, haste=DEFAULT.haste, beta2=DEFAULT.beta2)),
     "dflash2": Variant(PAPER, is_dflash2=True),
-    "draftpod": Variant(DEFAULT, is_dflash2=True),
+    "soft-labels": Variant(PAPER, distils=True),
+    "hard-labels": Variant(DEFAULT, is_dflash2=True),
+    "draftpod": Variant(DEFAULT, is_dflash2=True, distils=True),
 }
 
 
@@ -69,7 +72,8 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
     class Remembering(Worker):
         def _proven_target(self, model: object) -> StatesOf:
             target = super()._proven_target(model)
-            return _remembered(target, states, self.team.device) if states else target
+            taps = "-".join(map(str, self.job.plan.taps))
+            return _remembered(target, states / taps, self.team.device) if states else target
 
     def running(job: Job, machine: Machine, variables: Mapping[str, str]) -> object:
         os.environ.update(machine.showing_only(job.plan.arrangement.gpus if job.plan.device == "cuda" else ()))
@@ -84,6 +88,7 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
     with ExitStack() as patches:
         patches.enter_context(patch.dict(METHODS, draftpod=variant.method))
         patches.enter_context(patch.object(DrafterShape, "for_recipe", lambda shape, _: for_recipe(shape, shaped_by)))
+        patches.enter_context(patch.object(Recipe, "distils", variant.distils))
         patches.enter_context(patch.object(attempts, "running", running))
         yield
 
@@ -96,7 +101,7 @@ def _remembered(target: StatesOf, folder: Path, device: torch.device) -> StatesO
             partial.rename(path)  # another variant may be reading beside this one
         return load_file(path, str(device))["states"]
 
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     return lambda pack: torch.cat([of_row(row) for row in pack.rows])
 
 

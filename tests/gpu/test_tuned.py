@@ -40,9 +40,9 @@ def nothing_compiled_yet():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "hybrid"])
 def test_the_packed_target_equals_rows_alone_and_compiles_once(tmp_path, family):
     deltas = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "hybrid" else {}
-    plain = plain_target(save_toy_model(tmp_path, family, **SIZES | deltas), torch.bfloat16, GPU)
+    plain = plain_target(save_toy_model(tmp_path, family, **SIZES | deltas), torch.bfloat16, GPU, whole=True)
     join_projections(plain.model, in_fp8=False)
-    tuned = PackedTarget(plain.model, TAPS, installed_kernels()[0])
+    tuned = PackedTarget(plain.model, plain.taps, installed_kernels()[0])
     for step, rows in enumerate(varying_packs(12)):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert cosine_similarity(tuned(rows).float(), plain(rows).float()).min() > 0.995
@@ -61,7 +61,7 @@ def test_the_target_in_fp8_stays_close_and_compiles_once(tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
 def test_the_tuned_drafter_learns_the_same_in_fifty_steps_with_no_recompile(tmp_path, precision):
     dtype, in_fp8 = torch.float16 if precision == "fp16" else torch.bfloat16, precision == "fp8"
-    target = plain_target(save_toy_model(tmp_path, **SIZES), dtype, GPU)
+    target = plain_target(save_toy_model(tmp_path, **SIZES), dtype, GPU, whole=True)
     plain = plain_passes(target, drafter_shape(tmp_path, block_size=16, window=100, layers=3))
     tuned = replace(
         plain,
@@ -100,11 +100,11 @@ def test_a_short_chunk_after_a_long_one_is_not_compiled_again():
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # as the supervisor would
     folder = save_toy_model(tmp_path / "model", "hybrid", **SIZES, linear_key_head_dim=128, linear_value_head_dim=128)
-    plain = plain_target(folder, torch.bfloat16, GPU)
+    plain = plain_target(folder, torch.bfloat16, GPU, whole=True)
     passes = plain_passes(plain, drafter_shape(folder, block_size=16, window=100, layers=3))
     passes = replace(passes, path=Path.tuned(256, 16, 1024, Fp8Head.of(passes.head)))
     join_projections(plain.model, in_fp8=True)
-    target = PackedTarget(plain.model, TAPS, installed_kernels()[0])
+    target = PackedTarget(plain.model, plain.taps, installed_kernels()[0])
     optimizer = Optimizer(passes.drafter, Team(make_job(tmp_path / "job", folder, [row(20)])), passes.method)
     try:
         for step, rows in enumerate(varying_packs(4)):

@@ -35,8 +35,9 @@ def pack(*rows):
     return Pack(list(rows))
 
 
-def plain_target(folder, dtype=torch.float32, device=CPU):
-    return PlainTarget(load_model(folder, dtype, device, layers=TAPS[-1] + 1), TAPS)
+def plain_target(folder, dtype=torch.float32, device=CPU, whole=False):
+    taps = TAPS + (target_shape(folder).layers - 1,) * whole
+    return PlainTarget(load_model(folder, dtype, device, layers=taps[-1] + 1), taps)
 
 
 def target_shape(folder):
@@ -94,7 +95,7 @@ def make_job(folder, model, rows, **settings):
     settings = Settings(**{"draft_layers": 2, "block_size": 4, "target_layers": TAPS, "holdout": 0} | settings)
     corpus = corpus_of(folder / "corpus", [row.example for row in rows], settings.holdout)
     drafter = DrafterShape.of(target_shape(model), settings, MASK)
-    work = corpus.workload(target_shape(model), drafter, settings.anchors)
+    work = corpus.workload(target_shape(model), drafter, settings)
     return Job(
         folder=folder,
         model=model,

@@ -133,7 +133,7 @@ def test_the_evaluation_after_fp8_is_in_bf16_and_free_of_pins_that_only_fp8_fits
     corpus = corpus_of(tmp_path / "corpus", [row(8192).example, row(8000).example], holdout=1)
     workspace = Workspace(imagined("8xH100"), SimpleNamespace(folder=toy()), False, settings, None, tmp_path, True)
     workspace.storage = SimpleNamespace(kernels=None)
-    plan = plan_training(workspace.machine, corpus.workload(target, models.drafter, 512), settings)
+    plan = plan_training(workspace.machine, corpus.workload(target, models.drafter, settings), settings)
     assert evaluate_after_training(workspace, plan, models, corpus, tmp_path).acceptance_length == 6
     assert (plan.precision, started[0].precision, started[0].arrangement.gpus) == ("fp8", "bf16", tuple(range(7)))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from draftpod.model.shape import SelectorShape
 from draftpod.train.acceptance import Acceptance, replay
@@ -24,8 +25,12 @@ def test_the_search_in_two_rounds_finds_what_topk_finds(vocabulary):
     torch.testing.assert_close(tuple(likeliest(logits, 16)), tuple(logits.topk(16)))
 
 
-def test_the_gradient_is_that_of_the_loss_written_out_slot_by_slot(toy):
-    target, one = plain_target(toy()), row(40)
+@pytest.mark.parametrize("soft", [False, True], ids=["hard labels", "soft labels"])
+def test_the_gradient_is_that_of_the_loss_written_out_slot_by_slot(toy, soft):
+    target, one = plain_target(toy(), whole=soft), row(40)
+    theirs = AutoModelForCausalLM.from_pretrained(toy())(torch.from_numpy(pack(one).tokens)[None]).logits[0].detach()
+    taught = (theirs / 0.5).masked_fill(theirs < theirs.topk(8).values[:, -1:], -torch.inf).softmax(-1)
+    taught = taught if soft else torch.eye(theirs.shape[1])[pack(one).tokens[1:]]
     passes = plain_passes(target, drafter_shape(toy(), selector=SelectorShape(rank=8, candidates=100)), chunk_anchors=7)
     rows, states, selector = pack(one), target(pack(one)), passes.drafter.candidate_selector
     context = passes._context(rows, states)
@@ -33,14 +38,15 @@ def test_the_gradient_is_that_of_the_loss_written_out_slot_by_slot(toy):
     total, chosen = 0, 0
     for anchor, block in zip(one.anchors, hidden, strict=True):
         tokens, losses, survival = one.example.tokens[anchor : anchor + 4].tolist(), [], [1.0]
-        for slot, previous, label in zip(block, tokens, tokens[1:], strict=False):
+        for slot, previous, label, chances in zip(block, tokens, tokens[1:], taught[anchor:], strict=False):
             log_chances = (passes.head @ slot).log_softmax(0)
             leading, candidates = log_chances.detach().topk(100)
             if not (is_found := label in candidates):
                 leading[-1], candidates[-1] = log_chances[label].item(), label
             wanted = selector.predecessor_codebook[previous] * (selector.hidden_projection.weight @ slot)
-            (choice,) = (leading + selector.successor_codebook[candidates] @ wanted).log_softmax(0)[candidates == label]
-            losses.append(-log_chances[label] - choice)
+            choices = (leading + selector.successor_codebook[candidates] @ wanted).log_softmax(0)
+            (choice,) = choices[candidates == label]
+            losses.append(-chances @ log_chances - chances[candidates] @ choices)
             survival.append(survival[-1] * (0.5 + 0.5 * is_found * (choice.exp() * leading.exp().sum()).item()))
             chosen += is_found
         total += sum(loss * sum(survival[slot:]) for slot, loss in enumerate(losses, 1))

@@ -38,13 +38,27 @@ def test_tapped_states_are_the_whole_models_hidden_states_one_later(toy, family)
     assert len(target.model.model.layers) == TAPS[-1] + 1 < SIZES["num_hidden_layers"]
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
+def test_the_last_layers_state_gives_the_targets_own_logits(toy, tmp_path, family):
+    if family == "mistral":
+        transformers.MistralForCausalLM(transformers.MistralConfig(**SIZES)).save_pretrained(tmp_path)
+    folder, one = tmp_path if family == "mistral" else toy(family), pack(row(20))
+    target = plain_target(folder, whole=True)
+    architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    expected = architecture.from_pretrained(folder)(torch.from_numpy(one.tokens)[None]).logits[0]
+    *taps, last = target(one).split(SIZES["hidden_size"], dim=1)
+    torch.testing.assert_close(target.model.lm_head(last), expected)
+    torch.testing.assert_close(torch.cat(taps, dim=1), plain_target(folder)(one))
+
+
+@pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_rows_equal_rows_alone(toy, family, uncompiled):
-    plain, rows = plain_target(toy(family)), [row(70), row(2), row(5), row(33)]
+def test_packed_rows_equal_rows_alone(toy, family, whole, uncompiled):
+    plain, rows = plain_target(toy(family), whole=whole), [row(70), row(2), row(5), row(33)]
     alone = torch.cat([plain(pack(one)) for one in rows])
     join_projections(plain.model, in_fp8=False)
     torch.testing.assert_close(plain(pack(*rows)), alone)
-    torch.testing.assert_close(PackedTarget(plain.model, TAPS, SOUND)(pack(*rows)), alone, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(PackedTarget(plain.model, plain.taps, SOUND)(pack(*rows)), alone, atol=2e-4, rtol=1e-4)
 
 
 def fail_to_compile(*_):

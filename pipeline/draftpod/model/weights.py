@@ -20,7 +20,7 @@ DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.fl
 def load_model(
     folder: Path, dtype: torch.dtype, device: torch.device, layers: int | None = None, random_weights: bool = False
 ) -> Any:
-    """Given `layers`, a known family loses all later layers and its final norm. Other families load whole."""
+    """Given fewer `layers`, a known family loses the later ones and its final norm. Other families load whole."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # 5.17 and 5.19 know no other name
@@ -29,7 +29,7 @@ def load_model(
     torch.backends.cudnn.enabled = False
     try:
         config = _config(folder)
-        shortened = layers is not None and config.model_type in KNOWN_FAMILIES
+        shortened = layers is not None and config.model_type in KNOWN_FAMILIES and layers < config.num_hidden_layers
         if shortened:
             config.num_hidden_layers = layers
             if getattr(config, "layer_types", None):

@@ -27,7 +27,7 @@ class Footprint:
         """The peak of a process with these jobs. They take turns, so only the larger working set counts."""
         shape, in_fp8 = self.work.target, self.precision == "fp8"
         lent = self._width * shape.parameters(0)
-        layers = (shape.parameters(self.work.drafter.taps[-1] + 1) - shape.parameters(0)) * target
+        layers = (shape.parameters(self.work.taps[-1] + 1) - shape.parameters(0)) * target
         # The target is always loaded and proven at full width. That is before the drafter takes its share.
         proving = lent + self._width * layers + self._target_working(proving=True) * target
         fp8_heads = 2 * shape.vocabulary * shape.hidden * in_fp8
@@ -43,7 +43,7 @@ class Footprint:
 
     @property
     def states(self) -> int:
-        return self.pack_tokens * len(self.work.drafter.taps) * self.work.target.hidden * self._width
+        return self.pack_tokens * len(self.work.taps) * self.work.target.hidden * self._width
 
     @property
     def saving_ram(self) -> int:

@@ -34,6 +34,7 @@ class TrainPlan(Frozen):
     drafter_gpus: Gpus
     precision: Precision
     kernels: Literal["tuned", "plain"]
+    taps: tuple[int, ...]
     pack_tokens: int
     chunk_anchors: int
     buffer_depth: int
@@ -109,6 +110,7 @@ class _Planner:
             drafter_gpus=arrangement.drafters,
             precision=self.precision,
             kernels="tuned" if self.tuned else "plain",
+            taps=self.work.taps,
             pack_tokens=footprint.pack_tokens,
             chunk_anchors=footprint.chunk_anchors,
             buffer_depth=depth,

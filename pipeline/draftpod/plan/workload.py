@@ -20,13 +20,19 @@ class Workload:
     mean_row: float
     longest_row: int
     mean_anchors: float
+    distils: bool
 
     @classmethod
     def typical(cls, target: TargetShape, drafter: DrafterShape, recipe: Recipe, tokens: float, longest: int) -> Self:
         """For rows that do not exist yet."""
         longest = min(longest, recipe.max_length, target.context)
         mean_row = min(TYPICAL_ROW, longest)
-        return cls(target, drafter, tokens, mean_row, longest, min(recipe.anchors, mean_row))
+        return cls(target, drafter, tokens, mean_row, longest, min(recipe.anchors, mean_row), recipe.distils)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose states the target hands over. That of its very last is what its head reads."""
+        return self.drafter.taps + (self.target.layers - 1,) * self.distils
 
 
 def check_length(given: Recipe) -> None:

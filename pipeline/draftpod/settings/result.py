@@ -84,6 +84,11 @@ class Recipe(Frozen):
     eval_steps: PositiveInt | None = None
     """Steps between evaluations. Default: as few as cost about 1% of the time, and at least 200."""
 
+    @property
+    def distils(self) -> bool:
+        """Whether the drafter learns from the target's distribution."""
+        return self.recipe != "paper"
+
 
 class Judging(Frozen):
     """What to measure"""

@@ -50,7 +50,7 @@ def bench_training(settings: Settings, machine: Machine) -> Speed:
     with open_workspace(machine, settings, model, 0, needs_weights=not settings.random_weights) as workspace:
         lengths = np.geomspace(shortest, longest, (1 + steps) * settings.batch_size).round().astype(int)
         corpus = random_corpus(workspace.scratch / "corpus", lengths.tolist(), target.vocabulary)
-        work = replace(corpus.workload(target, drafter, settings.anchors), tokens=TYPICAL_TOKENS)
+        work = replace(corpus.workload(target, drafter, settings), tokens=TYPICAL_TOKENS)
         attempts = Attempts(workspace, work, Cluster())
         if settings.profile and attempts.plan.device == "cpu":
             raise UserError("--profile shows where a GPU's time goes, and there is no GPU.")

@@ -16,6 +16,7 @@ from draftpod.data.tokenized import Mask, TokenRow, anchor_places, check_part
 from draftpod.errors import UserError
 from draftpod.model.shape import DrafterShape, TargetShape
 from draftpod.plan.workload import Workload
+from draftpod.settings import Recipe
 
 INDEX = np.dtype(
     [
@@ -81,11 +82,11 @@ class Corpus:
         np.save(self.folder / "index.npy", index)
         return type(self)(self.folder)
 
-    def workload(self, target: TargetShape, drafter: DrafterShape, anchors: int) -> Workload:
+    def workload(self, target: TargetShape, drafter: DrafterShape, recipe: Recipe) -> Workload:
         rows = self._index[self.training if len(self.training) else self.held_out]
-        mean_anchors = float(np.minimum(anchors, rows["anchor_places"]).mean())
+        mean_anchors = float(np.minimum(recipe.anchors, rows["anchor_places"]).mean())
         mean_row = float(rows["length"].mean())
-        return Workload(target, drafter, self.training_tokens, mean_row, self.longest_row, mean_anchors)
+        return Workload(target, drafter, self.training_tokens, mean_row, self.longest_row, mean_anchors, recipe.distils)
 
     @property
     def longest_row(self) -> int:

@@ -212,8 +212,8 @@ class Drafter(nn.Module):
         return angles.cos(), angles.sin()
 
     def context(self, states: Tensor) -> Tensor:
-        """What every layer draws its context's keys and values from."""
-        normed: Tensor = self.hidden_norm(project(states, self.fc)[0])
+        """What every layer draws its context's keys and values from. Only its own taps of `states` count."""
+        normed: Tensor = self.hidden_norm(project(states[:, : self.fc.weight.shape[1]], self.fc)[0])
         return normed.to(self.dtype)
 
     def output(self, stream: Tensor) -> Tensor:

@@ -66,8 +66,8 @@ def evaluate_after_training(
 
 def _evaluate_export(workspace: Workspace, models: Models, corpus: Corpus, export: Path) -> Evaluated:
     """Never in fp8: training's rounding of the target is no part of serving it."""
-    settings = workspace.settings
-    work = replace(corpus.workload(models.target, models.drafter, settings.anchors), tokens=0)
+    recipe = Recipe(recipe="paper")  # which needs nothing of the target but the drafter's taps
+    work = replace(corpus.workload(models.target, models.drafter, recipe), tokens=0)
     attempts = Attempts(workspace, work, Cluster())
 
     def job(plan: TrainPlan) -> Job:
@@ -76,8 +76,8 @@ def _evaluate_export(workspace: Workspace, models: Models, corpus: Corpus, expor
             model=workspace.model_folder(),
             corpus=corpus.folder,
             drafter=models.drafter,
-            recipe=Recipe(recipe="paper"),  # which needs nothing of the target but its taps
-            seed=settings.seed,
+            recipe=recipe,
+            seed=workspace.settings.seed,
             plan=plan,
             total_steps=0,
             start_from=export,

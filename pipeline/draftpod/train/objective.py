@@ -14,8 +14,10 @@ def selection(
     label_log_chances: Tensor,
     candidates: Tensor,
     log_chances: Tensor,
+    wanted_tokens: Tensor,
+    wanted_chances: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The selector's loss for each slot, and the chance that the slot is drafted right.
+    """The selector's cross-entropy with what is wanted of each slot, and the chance that the slot is drafted right.
 
     A slot counts in serving only if all before it were right, so the true token is the only predecessor worth
     learning from. A label that the head missed takes the last candidate's place: the selector then learns from the
@@ -27,8 +29,9 @@ def selection(
     candidates = torch.where(gives_way, labels[:, None], candidates)
     log_chances = torch.where(gives_way, label_log_chances[:, None], log_chances)
     choices = (log_chances + selector(hidden, previous, candidates)).log_softmax(-1)
-    losses = -torch.where(candidates == labels[:, None], choices, 0).sum(-1)
-    return losses, (-losses.detach()).exp() * log_chances.exp().sum(-1) * is_found[:, 0]
+    wanted = torch.where(candidates[..., None] == wanted_tokens[:, None], wanted_chances[:, None], 0).sum(-1)
+    picks_label = torch.where(candidates == labels[:, None], choices.detach(), 0).sum(-1).exp()
+    return -(wanted * choices).sum(-1), picks_label * log_chances.exp().sum(-1) * is_found[:, 0]
 
 
 def paced_weights(chances: Tensor, real: Tensor) -> Tensor:

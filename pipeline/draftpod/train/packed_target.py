@@ -87,9 +87,9 @@ class PackedTarget:
             else:
                 query, key, value, gate = self._before_attention(layer, stream, cos, sin)
                 stream = self._after_attention(layer, stream, self._kernels.attend(query, key, value, rows), gate)
-            if index in self._taps:
+            if index in self._taps[:-1]:
                 tapped.append(stream)
-        return torch.cat(tapped, dim=-1)
+        return torch.cat([*tapped, self._decoder.norm(stream)], dim=-1)  # only a whole model still has that norm
 
 
 def before_attention(layer: Any, stream: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:

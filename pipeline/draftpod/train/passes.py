@@ -7,7 +7,7 @@ grow with the number of anchors.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from draftpod.train.fp8 import ALIGNMENT
 from draftpod.train.loss import ChunkLoss, Fp8Head, chunk_loss, fp8_chunk_loss, likeliest_tokens, through_head
 from draftpod.train.objective import paced_weights, selection
 from draftpod.train.recipe import Method, slot_weights
+from draftpod.train.teacher import SoftLabels
 from draftpod.train.tensors import compile_for_any_length, to_device
 
 PLAIN_CHUNK_SLOTS = 2048  # a dense mask grows with the square of this
@@ -65,8 +66,15 @@ class Blocks:
     anchors: Tensor
     row_starts: Tensor
     first_tokens: Tensor
-    labels: Tensor
     real: Tensor
+    places: Tensor
+    """Of the labels in the pack, each once. Blocks overlap, so there are far fewer than slots."""
+    written: Tensor
+    place_of_slot: Tensor
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.written[self.place_of_slot]
 
     @property
     def previous(self) -> Tensor:
@@ -91,8 +99,10 @@ class Passes:
     ) -> Tensor:
         """Adds the gradient of the method's loss, times `loss_scale`.
 
+        If `states` go on past the drafter's taps, with what the target's head reads, the labels are soft.
         Returns the paper's loss whatever the method, since D-PACE's own rises as the drafter learns.
         """
+        head_inputs = states[:, self.drafter.fc.weight.shape[1] :]
         context = self._context(pack, states)
         shared = [tensor.detach().requires_grad_() for tensor in context]
         by_slot = to_device(slot_weights(self.drafter.shape.block_size), states.device)
@@ -102,17 +112,24 @@ class Passes:
             if before_last_chunk and blocks is chunks[-1]:
                 before_last_chunk()
             by_place = blocks.real * by_slot
-            losses = self._learn_from(blocks, self._predict(blocks, shared), by_place, loss_scale)
+            losses = self._learn_from(blocks, self._predict(blocks, shared), head_inputs, by_place, loss_scale)
             total += (losses * by_place.flatten()).sum()
         torch.autograd.backward(context, [tensor.grad for tensor in shared])
         return total
 
-    def _learn_from(self, blocks: Blocks, hidden: Tensor, by_place: Tensor, loss_scale: Tensor | float) -> Tensor:
+    def _learn_from(
+        self, blocks: Blocks, hidden: Tensor, head_inputs: Tensor, by_place: Tensor, loss_scale: Tensor | float
+    ) -> Tensor:
         labels, selector, wanted = blocks.labels.flatten(), self.drafter.candidate_selector, self.drafter.shape.selector
         verdict = through_head(hidden, labels, self.head, self.path.loss, wanted.candidates if wanted else 0)
+        taught = labels[:, None].clone(), torch.ones_like(verdict.losses[:, None])
+        if head_inputs.numel():
+            soft = SoftLabels.of(head_inputs[blocks.places - 1], blocks.written, self.head).at(blocks.place_of_slot)
+            taught = soft.tokens, soft.chances
+            verdict.gradients.add_(soft.gradient_shift)
         choice_losses, chances = None, (-verdict.losses).exp()
         if selector:
-            choices = -verdict.losses, verdict.candidates, verdict.log_chances
+            choices = -verdict.losses, verdict.candidates, verdict.log_chances, *taught
             choice_losses, chances = self.path.selection(selector, hidden, blocks.previous, labels, *choices)
         weights = paced_weights(chances.view_as(by_place), blocks.real) if self.method.paces else by_place
         weights = weights.flatten() * loss_scale
@@ -160,11 +177,13 @@ class Passes:
                 anchors,
                 pack.bounds[row],
                 pack.tokens[anchors],
-                pack.tokens[places.clip(max=last)],
                 places <= last,
+                places.clip(max=last),
             )
             if self.path.in_fp8:
                 arrays = _filled_up(arrays, _aligned(len(anchors), self.drafter.shape.block_size))
+            distinct, place_of_slot = np.unique(arrays[-1], return_inverse=True)
+            arrays = *arrays[:-1], distinct, pack.tokens[distinct], place_of_slot.reshape(arrays[-1].shape)
             yield Blocks(*(to_device(array, self.head.device) for array in arrays))
 
     def _predict(self, blocks: Blocks, context: list[Tensor]) -> Tensor:

@@ -21,6 +21,7 @@ from draftpod.train.tensors import is_out_of_gpu_memory
 
 AGREEMENT = 0.99  # the least cosine between the two paths' results
 FP8_GRADIENT_AGREEMENT = 0.9  # its rounding is noise, which the step's other rows average out
+LABEL_LEEWAY = 3  # the state that the head reads has gathered the most rounding, and the drafter never sees it
 ROW_START = 4  # a leak from the row before shows most in these first tokens
 
 
@@ -46,7 +47,7 @@ class Proof:
             tuned = PackedTarget(plain.model, plain.taps, kernels)
 
             def agreement(tuned: StatesOf = tuned) -> float:
-                return _states_agreement(tuned(pack), expected, pack, len(plain.taps))
+                return _states_agreement(tuned(pack), expected, pack, plain)
 
             if self._proves("target", f"{self._name}, with {kernels.name}", agreement, AGREEMENT):
                 return tuned
@@ -85,10 +86,12 @@ class Proof:
         return proven
 
 
-def _states_agreement(states: Tensor, expected: Tensor, pack: Pack, tap_count: int) -> float:
+def _states_agreement(states: Tensor, expected: Tensor, pack: Pack, target: PlainTarget) -> float:
     """The worst mean over a tap and a row, or over a tap and the starts of all rows."""
-    taps = zip(states.chunk(tap_count, dim=1), expected.chunk(tap_count, dim=1), strict=True)
+    taps = zip(states.chunk(len(target.taps), dim=1), expected.chunk(len(target.taps), dim=1), strict=True)
     cosines = torch.stack([cosine_similarity(ours.float(), theirs.float()) for ours, theirs in taps], dim=1).cpu()
+    if not isinstance(target.model.model.norm, torch.nn.Identity):
+        cosines[:, -1] = 1 - (1 - cosines[:, -1]) / LABEL_LEEWAY
     groups = [cosines[start:end] for start, end in itertools.pairwise(pack.bounds)]
     groups.append(cosines[np.flatnonzero(pack.positions < ROW_START)])
     return float(torch.stack([group.mean(0) for group in groups]).min())

@@ -51,7 +51,7 @@ class Training:
             conversations = counted(self.corpus.held_out_conversations, "conversation")
             raise UserError(f"--holdout {settings.holdout} leaves none of the {conversations} to train on.")
         self._check_init_has_not_seen_the_held_out()
-        work = self.corpus.workload(self.models.target, drafter, settings.anchors)
+        work = self.corpus.workload(self.models.target, drafter, settings)
         self.attempts = Attempts(workspace, work, self.cluster)
         self.per_epoch = steps_per_epoch(self.corpus, settings.batch_size)
         self.settings = settings.but(

@@ -42,7 +42,7 @@ class Worker:
     def __init__(self, job: Job) -> None:
         torch.set_num_threads(job.plan.host.threads)
         self.team, self.corpus, self.dtype = Team(job), Corpus(job.corpus), DTYPES[wide_precision(job.plan.precision)]
-        self.job, self.state_width = self.team.job, len(job.drafter.taps) * job.drafter.hidden
+        self.job, self.state_width = self.team.job, len(job.plan.taps) * job.drafter.hidden
         self.proof = Proof(job.report, job.plan.precision == "fp8", job.random_weights)
 
     def work(self) -> None:
@@ -73,7 +73,7 @@ class Worker:
         first_pack = next((pack for pack in early_packs if pack.drafter == self.team.rank), None)
         states: Iterator[Tensor]
         if self.team.seat.target and early:
-            model = self._load_target(layers=job.drafter.taps[-1] + 1)
+            model = self._load_target(layers=job.plan.taps[-1] + 1)
             states, borrowed = map(self._proven_target(model), packs), self._borrowed(model)
         else:
             borrowed = self._borrowed(self._load_target(layers=1))
@@ -87,7 +87,7 @@ class Worker:
         (loop.train if job.total_steps else loop.evaluate_only)(ahead(self._batches(), BATCHES_READ_AHEAD))
 
     def _target_alone(self) -> StatesOf:
-        model = self._load_target(layers=self.job.drafter.taps[-1] + 1)
+        model = self._load_target(layers=self.job.plan.taps[-1] + 1)
         model.set_output_embeddings(None)
         return self._proven_target(model)
 
@@ -142,7 +142,7 @@ class Worker:
         return drafter
 
     def _proven_target(self, model: Any) -> StatesOf:
-        plain, job = PlainTarget(model, self.job.drafter.taps), self.job
+        plain, job = PlainTarget(model, self.job.plan.taps), self.job
         if job.first_step == job.total_steps and not (job.plan.precision == "fp8" and len(self.corpus.held_out)):
             return plain  # one evaluation would not pay for the compiling, but an fp8 plan has no room for bf16
         if job.plan.precision == "fp16" and not plain(self._sample_pack()).isfinite().all():
