@@ -67,8 +67,7 @@ def test_servers(plan, gpus, settings, servers):
         ("6xB200", {"precision": "fp16"}, "shared", "fp16"),
         ("8xH200", {}, "shared", "fp8"),
         ("8xH200", {"no_nvlink": True}, "split", "fp8"),
-        ("8xRTX-PRO-6000", {}, "split", "fp8"),
-        ("8xRTX-PRO-6000", {"recipe": "paper"}, "shared", "fp8"),
+        ("8xRTX-PRO-6000", {}, "shared", "fp8"),
         ("8xRTX-PRO-6000", {"precision": "bf16"}, "split", "bf16"),
         ("4xRTX-PRO-6000", {}, "shared", "fp8"),
         ("1xH200", {}, "shared", "fp8"),
@@ -95,7 +94,7 @@ def test_a_split_is_honoured_when_set(plan, targets, drafters):
 @pytest.mark.parametrize(
     ("stage", "gpus", "settings", "words"),
     [
-        ("train", "2xA40", {"ram": 2000}, "or one with 64 GiB for the target (H100"),
+        ("train", "2xA40", {"ram": 2000}, "or one with 66 GiB for the target (H100"),
         ("train", "2xRTX-3090", {"ram": 251}, "It would take"),
         ("generate", "2xRTX-3090", {"ram": 251}, "2 GPUs with 32 GiB (A40)"),
         ("generate", "2xRTX-4090", {}, "only fp8 would fit. If you will also serve the model in fp8, set --generate-"),

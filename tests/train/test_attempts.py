@@ -128,7 +128,7 @@ def test_the_evaluation_after_fp8_is_in_bf16_and_free_of_pins_that_only_fp8_fits
         yield [Evaluated(step=0, acceptance_length=6, interval=None, by_slot=[], rows=1, blocks=1, as_served=True)]
 
     monkeypatch.setattr(attempts, "running", running)
-    settings = Settings(layout="shared", target_gpus="0,1,2,3,4,5,6", chunk_anchors=1024, precision="fp8")
+    settings = Settings(layout="shared", target_gpus="0,1,2,3,4,5,6", chunk_anchors=512, precision="fp8")
     models = Models(None, target, DrafterShape.of(target, settings, 0))
     corpus = corpus_of(tmp_path / "corpus", [row(8192).example, row(8000).example], holdout=1)
     workspace = Workspace(imagined("8xH100"), SimpleNamespace(folder=toy()), False, settings, None, tmp_path, True)

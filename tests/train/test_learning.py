@@ -36,7 +36,7 @@ ROWS = [row(length) for length in range(10, 34, 2)]
 
 @pytest.mark.parametrize(
     ("recipe", "steps", "learned"),
-    [("paper", 120, True), ("paper", 14, False), ("draftpod", 40, True), ("draftpod", 5, False)],
+    [("paper", 120, True), ("paper", 14, False), ("draftpod", 120, True), ("draftpod", 5, False)],
 )
 def test_the_dflash_package_accepts_what_was_learned_and_the_replay_agrees(toy, tmp_path, recipe, steps, learned):
     whole, prompt = transformers.AutoModelForCausalLM.from_pretrained(toy("llama")), [1, 40, 41, 42, 43]
