@@ -60,7 +60,7 @@ def test_a_target_with_planted_outliers_is_refused_fp8_and_passes_without_it(cal
 
 @pytest.mark.parametrize("block_size", [4, 10, 16])
 def test_the_drafters_gradient_in_fp8_is_the_plain_one_with_some_noise(toy, block_size):
-    target, rows = plain_target(toy()), pack(row(40), row(13))
+    target, rows = plain_target(toy(), whole=True), pack(row(40), row(13))
     plain = plain_passes(target, drafter_shape(toy(), block_size=block_size))
     narrow = Path(21, loss=partial(fp8_chunk_loss, narrow=Fp8Head.of(plain.head)), in_fp8=True)
     (loss, ours), (expected, theirs) = (

@@ -14,11 +14,12 @@ from draftpod.train import packed_target
 from draftpod.train.inputs import trainable_target
 from draftpod.train.kernels import Kernels
 from draftpod.train.packed_target import PackedTarget, join_projections
+from draftpod.train.passes import Passes
 from draftpod.train.proof import Proof
 from draftpod.train.target import PlainTarget
 from examples.toy_model import SIZES, save_toy_model
 from tests.support.kernels import SOUND, attend, delta_rule
-from tests.support.training import CPU, TAPS, pack, plain_target, row
+from tests.support.training import CPU, TAPS, make_job, pack, plain_target, row, work
 
 FAMILIES = ["llama", "qwen3", "hybrid"]
 
@@ -83,6 +84,27 @@ def test_faulty_kernels_give_way_to_the_next_and_then_to_the_plain_path(toy, unc
     assert finding in notes[0].reason
     assert isinstance(Proof(notes.append).target(plain, [faulty, SOUND], rows), PackedTarget)
     assert notes[-1].text == "tuned, with sound kernels"
+
+
+@pytest.mark.parametrize(
+    ("whole", "tap", "cosine", "proven"),
+    [(True, -1, 0.98, True), (True, -1, 0.96, False), (True, -2, 0.98, False), (False, -1, 0.98, False)],
+)
+def test_only_the_state_that_feeds_the_labels_may_stray_further(toy, monkeypatch, whole, tap, cosine, proven):
+    plain, rows = plain_target(toy(), whole=whole), pack(row(20))
+    states = plain(rows).unflatten(1, (len(plain.taps), -1))
+    first, second = states[:, tap].chunk(2, dim=1)
+    states[:, tap] = cosine * states[:, tap] + (1 - cosine**2) ** 0.5 * torch.cat([-second, first], dim=1)
+    monkeypatch.setattr(PackedTarget, "__call__", lambda *_: states.flatten(1))
+    assert (Proof(print).target(plain, [SOUND], rows) is not plain) == proven
+
+
+@pytest.mark.parametrize(("recipe", "taps"), [("paper", TAPS), ("draftpod", (*TAPS, SIZES["num_hidden_layers"] - 1))])
+def test_only_a_recipe_that_distils_runs_the_target_to_its_end(toy, tmp_path, monkeypatch, recipe, taps):
+    widths, learn = [], Passes.learn
+    monkeypatch.setattr(Passes, "learn", lambda *given: widths.append(given[2].shape[1]) or learn(*given))
+    work(make_job(tmp_path, toy(), [row(20)], recipe=recipe, epochs=1))
+    assert widths == [len(taps) * SIZES["hidden_size"]]
 
 
 def test_another_family_takes_the_plain_path(tmp_path):
