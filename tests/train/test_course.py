@@ -10,11 +10,13 @@ from safetensors.torch import load_file, save_file
 from draftpod.errors import UserError
 from draftpod.model.existing import Existing
 from draftpod.model.files import find_model
+from draftpod.model.shape import DrafterShape
 from draftpod.run.record import Run
 from draftpod.train import loop, training
 from draftpod.train.acceptance import Acceptance
 from draftpod.train.course import COURSE, Course
 from draftpod.train.job import Stepped
+from draftpod.train.teacher import SoftLabels
 from draftpod.train.timing import Timing
 from examples.toy_model import save_toy_model
 from tests.support.files import metrics, snapshot, write_prompts
@@ -50,6 +52,28 @@ def scripted(monkeypatch, *lengths):
     left = iter(lengths)
     figures = {"interval": None, "by_slot": [], "rows": 4, "blocks": 9}
     monkeypatch.setattr(Acceptance, "of", lambda _: Acceptance(acceptance_length=next(left), **figures))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "soft"), [({}, True), ({"presence_penalty": 1.5}, False), ({"repetition_penalty": 1.05}, False)]
+)
+def test_answers_written_under_a_penalty_are_their_own_labels(draftpod, toy, tmp_path, monkeypatch, sampling, soft):
+    model = shutil.copytree(toy(), tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(sampling))
+    prompts, calls, of = write_prompts(tmp_path, 8), [], SoftLabels.of
+    assert draftpod("generate", tmp_path / "answers", model=model, prompts=prompts, max_new_tokens=8).code == 0
+    monkeypatch.setattr(SoftLabels, "of", lambda *given: calls.append(1) or of(*given))
+    outcome = draftpod("train", tmp_path / "run", data=tmp_path / "answers", epochs=1, **RECIPE | SHAPE)
+    assert (outcome.code, bool(calls), "with a penalty" in outcome.err) == (0, soft, not soft)
+
+
+def test_a_run_keeps_its_drafters_shape_when_the_defaults_change(train, tmp_path, monkeypatch):
+    train(epochs=1, **SHAPE)
+    config = (tmp_path / "run/drafter/config.json").read_text()
+    monkeypatch.setattr(DrafterShape, "for_recipe", lambda shape, _: shape)
+    scripted(monkeypatch, 3.0, 3.0, 3.0)
+    assert train(epochs=2).json["acceptance_length"] == 3.0
+    assert (tmp_path / "run/drafter/config.json").read_text() == config
 
 
 def test_the_best_drafter_is_kept_and_measured_again_as_served(train, tmp_path, monkeypatch):

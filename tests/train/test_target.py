@@ -116,6 +116,11 @@ def test_another_family_takes_the_plain_path(tmp_path):
     assert plain(pack(row(9))).shape == (9, 3 * SIZES["hidden_size"])
 
 
+def test_another_family_gives_no_soft_labels(tmp_path):
+    transformers.GraniteConfig(**SIZES, logits_scaling=8).save_pretrained(tmp_path / "model")
+    assert make_job(tmp_path, tmp_path / "model", [row(20)]).plan.taps == TAPS
+
+
 def test_a_target_that_scales_its_embedding_is_refused(tmp_path):
     transformers.Gemma3TextConfig(**SIZES).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="more than a plain matrix"):

@@ -12,7 +12,7 @@ def pick_tokens(logits: Tensor, sampling: Sampling, so_far: Sequence[list[int]],
     """`rolls` holds one number from [0, 1) for each row, so that no answer depends on the rest of its batch."""
     if logits.isnan().any():
         raise FloatingPointError("the target's logits are not finite")
-    if sampling.presence_penalty or sampling.repetition_penalty != 1:
+    if sampling.penalises:
         seen = torch.zeros_like(logits, dtype=torch.bool)
         seen.scatter_(1, torch.tensor(so_far, dtype=torch.long, device=logits.device), True)
         logits = logits - sampling.presence_penalty * seen

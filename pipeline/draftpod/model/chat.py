@@ -41,6 +41,10 @@ class Sampling(Frozen):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
 
+    @property
+    def penalises(self) -> bool:
+        return self.presence_penalty != 0 or self.repetition_penalty != 1
+
     @classmethod
     def of(cls, model: ModelFiles, settings: Answers) -> Self:
         """The user's values, then those of the model's generation config, then neutral ones."""

@@ -27,7 +27,7 @@ def speculation_for(settings: Settings, model: ModelFiles, target: TargetShape) 
     if not settings.speculate:
         return None
     sampling = Sampling.of(model, settings)
-    if sampling.presence_penalty or sampling.repetition_penalty != 1 or sampling.min_p:
+    if sampling.penalises or sampling.min_p:
         raise UserError(
             "With --speculate, SGLang does not apply penalties or --min-p to each token, so the answers would not be "
             "the model's usual ones. Leave out one or the other."

@@ -38,7 +38,7 @@ def flops_per_token(work: Workload) -> tuple[float, float]:
     for_slot = drafter.parameters - drafter.codebook_parameters - len(drafter.taps) * drafter.hidden**2
     for_block = 6 * for_slot * drafter.block_size + 4 * target.vocabulary * target.hidden * (drafter.block_size - 1)
     tapped_layers = target.parameters(work.taps[-1] + 1) - target.parameters(0)
-    for_labels = 2 * target.vocabulary * target.hidden * work.distils
+    for_labels = 2 * target.vocabulary * target.hidden * work.has_soft_labels
     return 2 * tapped_layers, 6 * for_context + for_labels + for_block * work.mean_anchors / work.mean_row
 
 

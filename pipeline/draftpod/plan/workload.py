@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from draftpod.errors import UserError
-from draftpod.model.shape import DrafterShape, TargetShape
+from draftpod.model.shape import KNOWN_FAMILIES, DrafterShape, TargetShape
 from draftpod.settings import Recipe
 
 TYPICAL_PROMPT, TYPICAL_ROW = 256, 2048
@@ -30,9 +30,14 @@ class Workload:
         return cls(target, drafter, tokens, mean_row, longest, min(recipe.anchors, mean_row), recipe.distils)
 
     @property
+    def has_soft_labels(self) -> bool:
+        """Other families may scale or cap what their head gives."""
+        return self.distils and self.target.family in KNOWN_FAMILIES
+
+    @property
     def taps(self) -> tuple[int, ...]:
         """The layers whose states the target hands over. That of its very last is what its head reads."""
-        return self.drafter.taps + (self.target.layers - 1,) * self.distils
+        return self.drafter.taps + (self.target.layers - 1,) * self.has_soft_labels
 
 
 def check_length(given: Recipe) -> None:

@@ -86,7 +86,7 @@ class Recipe(Frozen):
 
     @property
     def distils(self) -> bool:
-        """Whether the drafter learns from the target's distribution."""
+        """Whether the drafter is to learn from the target's distribution, where that is known."""
         return self.recipe != "paper"
 
 

@@ -13,7 +13,7 @@ from draftpod.data.rows import counted_parts, read_parts
 from draftpod.data.sources import FETCHED_AHEAD, Source
 from draftpod.data.tokenized import TokenRow, answered_run, rows_of_part, rows_of_source
 from draftpod.errors import UserError
-from draftpod.model.chat import unused_token
+from draftpod.model.chat import Sampling, unused_token
 from draftpod.model.existing import Existing
 from draftpod.model.files import ModelFiles, model_of_run
 from draftpod.model.shape import KNOWN_FAMILIES, DrafterShape, TargetShape
@@ -66,16 +66,12 @@ def models_of(run: Run, settings: Settings) -> Models:
         run.record.model = source.record.model
     files = model_of_run(run, settings)
     target = trainable_target(files)
-    identity = run.record.train.identity
-    if pinned := identity.get("drafter"):  # what it started from may be gone
+    if pinned := run.record.train.identity.get("drafter"):  # the defaults may have changed, and `init` may be gone
         return Models(files, target, run.validated("run.json", pinned, DrafterShape))
     if settings.init:
         init = Existing.find(settings.init, files, target)
         return Models(files, target, shape_from(init, settings), init)
-    mask_token = identity.get("mask_token")
-    if not isinstance(mask_token, int):
-        mask_token = unused_token(files, target.vocabulary)
-    return Models(files, target, DrafterShape.of(target, settings, mask_token))
+    return Models(files, target, DrafterShape.of(target, settings, unused_token(files, target.vocabulary)))
 
 
 def shape_from(init: Existing, settings: Settings) -> DrafterShape:
@@ -105,6 +101,13 @@ class Inputs:
     @property
     def scratch_bytes(self) -> int:
         return self.rows_bytes + self.models.saving_bytes
+
+    @property
+    def is_penalised(self) -> bool:
+        """Whether a penalty steered the answers away from the target's own distribution."""
+        if isinstance(self.source, Source):
+            return False
+        return Sampling.of(self.models.files, self.source.recall("generate", Settings())).penalises
 
     def load_corpus(self, scratch: Path) -> Corpus:
         """The rows pass the quality gate on their way."""

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from draftpod.console import Progress, counted, say
@@ -52,6 +53,9 @@ class Training:
             raise UserError(f"--holdout {settings.holdout} leaves none of the {conversations} to train on.")
         self._check_init_has_not_seen_the_held_out()
         work = self.corpus.workload(self.models.target, drafter, settings)
+        if work.has_soft_labels and inputs.is_penalised:
+            work = replace(work, distils=False)
+            say("labels", "the written tokens", "the answers were sampled with a penalty, which soft labels would lack")
         self.attempts = Attempts(workspace, work, self.cluster)
         self.per_epoch = steps_per_epoch(self.corpus, settings.batch_size)
         self.settings = settings.but(
@@ -62,9 +66,7 @@ class Training:
             learning_rate=peak_rate(settings),
             eval_steps=settings.eval_steps or eval_steps(self.corpus, settings.batch_size * work.mean_anchors),
         )
-        run.pin("train", data=self.corpus.fingerprint, mask_token=drafter.mask_token)
-        if settings.init:
-            run.pin("train", drafter=drafter.model_dump(mode="json"))
+        run.pin("train", data=self.corpus.fingerprint, drafter=drafter.model_dump(mode="json"))
         run.remember("train", self.settings)
         if self.cluster.is_writer:
             run.check_writable()
