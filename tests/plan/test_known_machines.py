@@ -63,12 +63,13 @@ def test_servers(plan, gpus, settings, servers):
 @pytest.mark.parametrize(
     ("gpus", "settings", "layout", "precision"),
     [
-        ("7xB200", {}, "split", "fp8"),
+        ("7xB200", {}, "shared", "fp8"),
+        ("7xB200", {"recipe": "paper"}, "split", "fp8"),
         ("6xB200", {"precision": "fp16"}, "shared", "fp16"),
         ("8xH200", {}, "shared", "fp8"),
         ("8xH200", {"no_nvlink": True}, "split", "fp8"),
         ("8xRTX-PRO-6000", {}, "shared", "fp8"),
-        ("8xRTX-PRO-6000", {"precision": "bf16"}, "split", "bf16"),
+        ("8xRTX-PRO-6000", {"precision": "bf16", "recipe": "paper"}, "split", "bf16"),
         ("4xRTX-PRO-6000", {}, "shared", "fp8"),
         ("1xH200", {}, "shared", "fp8"),
         ("1xH100", {}, "shared", "fp8"),
@@ -115,6 +116,20 @@ def test_a_refusal_says_what_it_would_take(plan, stage, gpus, settings, words):
     outcome = plan(stage, gpus, **settings)
     assert (outcome.code, outcome.out) == (2, "")
     assert words in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "measured"),
+    [
+        ("1xH200", {"recipe": "paper", "precision": "bf16"}, 5391),
+        ("1xH200", {"recipe": "paper"}, 8508),
+        ("1xH200", {}, 7268),
+        ("1xH100", {"recipe": "paper"}, 8133),
+        ("1xH100", {}, 6953),
+    ],
+)
+def test_the_estimate_is_near_what_these_cards_measured(plan, gpus, settings, measured):
+    assert plan("train", gpus, **settings).json["tokens_per_second"] == pytest.approx(measured, rel=0.02)
 
 
 def test_fp8_is_planned_only_when_asked_for(plan):

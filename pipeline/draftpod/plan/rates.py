@@ -9,6 +9,7 @@ from draftpod.settings import Frozen, Precision
 
 # What training reaches on an H200. The figure for fp32 is only the ratio of the cards' peaks.
 SHARE_OF_BF16_PEAK: dict[Precision, float] = {"fp8": 0.9, "bf16": 0.57, "fp16": 0.57, "fp32": 0.05}
+DFLASH2_PACE = 0.85  # the default recipe's drafter also works outside the matmuls counted here: convolutions, Muon
 SHARE_OF_BANDWIDTH = 0.7  # a guess at what decoding reaches
 TUNED_SLOTS = 32768  # in the largest chunk that is planned
 SLOTS_TO_PAY_FOR_WEIGHTS = 700  # each chunk casts the weights and adds a gradient, which takes as long as these
@@ -45,7 +46,7 @@ def flops_per_token(work: Workload) -> tuple[float, float]:
 def guess_training(gpu: Gpu, work: Workload, precision: Precision) -> Rates:
     (card, share), (target, drafter) = _card(gpu), flops_per_token(work)
     flops = card.teraflops * 1e12 * share * SHARE_OF_BF16_PEAK[precision]
-    return Rates(target=flops / target, drafter=flops / drafter)
+    return Rates(target=flops / target, drafter=flops / drafter * (DFLASH2_PACE if work.drafter.convolution else 1))
 
 
 def guess_generation(gpu: Gpu, weight_bytes: float, streams: int, step_bytes: float) -> float:
