@@ -2,7 +2,7 @@
 
 import pytest
 
-from draftpod.errors import UnfitHostError
+from draftpod.errors import UnfitHostError, UserError
 from draftpod.machine.catalog import imagined
 from draftpod.machine.hardware import GIB
 from draftpod.machine.health import link_variables
@@ -130,6 +130,11 @@ def test_a_refusal_says_what_it_would_take(plan, stage, gpus, settings, words):
 )
 def test_the_estimate_is_near_what_these_cards_measured(plan, gpus, settings, measured):
     assert plan("train", gpus, **settings).json["tokens_per_second"] == pytest.approx(measured, rel=0.02)
+
+
+def test_a_card_that_only_fp8_fits_says_that_fp8_was_refused(qwen):
+    with pytest.raises(UserError, match="cannot use fp8, since the target failed"):
+        training(imagined("1xH100"), qwen, Experience(fp8_refusal="the target failed"))
 
 
 def test_fp8_is_planned_only_when_asked_for(plan):

@@ -67,6 +67,13 @@ def test_answers_written_under_a_penalty_are_their_own_labels(draftpod, toy, tmp
     assert (outcome.code, bool(calls), "with a penalty" in outcome.err) == (0, soft, not soft)
 
 
+def test_a_run_goes_on_in_another_precision_and_remembers_none(train, tmp_path):
+    assert train(epochs=1, precision="fp16", **SHAPE).code == 0
+    outcome = train(epochs=2)
+    assert "precision fp32" in outcome.err and "resuming at step 3 of 6" in outcome.err
+    assert (outcome.json["steps"], outcome.json["skipped_steps"]) == (6, 0)
+
+
 def test_a_run_keeps_its_drafters_shape_when_the_defaults_change(train, tmp_path, monkeypatch):
     train(epochs=1, **SHAPE)
     config = (tmp_path / "run/drafter/config.json").read_text()

@@ -88,7 +88,7 @@ def provenance(model: ModelFiles, fingerprint: str, holdout: int) -> dict[str, o
 
 def _config_in(store: Store) -> dict[str, Any]:
     if (content := store.read("config.json")) is None:
-        raise UserError(f"There is no drafter at {store.url}. A run has one after its first evaluation in training.")
+        raise UserError(f"There is no drafter at {store.url}. A run has one once it has trained for --eval-steps.")
     try:
         return dict(json.loads(content))
     except (TypeError, ValueError):

@@ -268,8 +268,10 @@ class _Planner:
             return UnfitHostError(f"Other programs hold too much of this host's GPU memory. Free are only {free}.")
         pinned = ("layout", "target_gpus", "drafter_gpus", "pack_tokens", "chunk_anchors")
         as_set = " as set" * any(getattr(self.settings, name) for name in pinned)
+        refused = self.experience.fp8_refusal
+        cause = f"It cannot use fp8, since {refused}." if refused else "The target has to fit on one GPU."
         return UserError(
-            f"Training{as_set} does not fit GPUs with {free} free. The target has to fit on one GPU.\n"
+            f"Training{as_set} does not fit GPUs with {free} free. {cause}\n"
             f"It would take one GPU with {gibibytes(both)}{_such_as(both)}, or one with {gibibytes(target)} for the "
             f"target{_such_as(target)} and one with {gibibytes(drafter)} for the drafter."
         )
