@@ -69,6 +69,7 @@ def test_servers(plan, gpus, settings, servers):
         ("8xH200", {}, "shared", "fp8"),
         ("8xH200", {"no_nvlink": True}, "split", "fp8"),
         ("8xRTX-PRO-6000", {}, "shared", "fp8"),
+        ("8xRTX-PRO-6000", {"precision": "bf16"}, "shared", "bf16"),
         ("8xRTX-PRO-6000", {"precision": "bf16", "recipe": "paper"}, "split", "bf16"),
         ("4xRTX-PRO-6000", {}, "shared", "fp8"),
         ("1xH200", {}, "shared", "fp8"),
