@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity
 
 from draftpod.train.dataset.shortlist import Shortlist
 from draftpod.train.drafter.backend import Backend
-from draftpod.train.drafter.cross_entropy import Fp8Head, chunk_loss, fp8_chunk_loss
+from draftpod.train.drafter.cross_entropy import Fp8Head, chunk_loss, fp8_chunk_loss, topk_tokens
 from draftpod.train.drafter.head import head_loss
 from draftpod.train.protocol.job import Fp8RefusedError
 from draftpod.train.target import packed
@@ -137,6 +137,15 @@ def test_the_candidates_in_fp8_have_the_plain_chances():
     expected = (hidden @ head.T).log_softmax(-1)
     assert (output.logprobs - expected.gather(1, output.candidates)).abs().mean() < 0.15
     assert (output.logprobs - expected.topk(16).values).abs().mean() < 0.15
+
+
+def test_top_tokens_that_are_found_in_fp8_have_exact_logits_in_falling_order():
+    rng = torch.Generator().manual_seed(0)
+    hidden, head = 0.3 * torch.randn(32, 64, generator=rng), torch.randn(4096, 64, generator=rng) + 3
+    logits, tokens = topk_tokens(hidden, head, 20, Fp8Head.quantize(head))
+    expected = hidden @ head.T
+    torch.testing.assert_close(logits, expected.gather(1, tokens))
+    torch.testing.assert_close(logits[:, :10], expected.topk(10).values)
 
 
 def test_a_shortlist_in_fp8_gives_the_plain_loss_and_candidates():

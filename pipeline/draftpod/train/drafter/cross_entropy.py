@@ -125,9 +125,20 @@ def topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return top_logits, tokens.gather(1, indices)
 
 
-def topk_tokens(hidden: Tensor, head: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Returns the logits and the ids of each hidden state's top-k tokens."""
-    logits, tokens = zip(*(topk(chunk @ head.T, k) for chunk in _chunks(hidden, head)), strict=True)
+def topk_tokens(hidden: Tensor, head: Tensor, k: int, fp8_head: Fp8Head | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the logits and the ids of each hidden state's top-k tokens.
+
+    Given the head in fp8, it finds the tokens with that, and computes only their logits at full width.
+    """
+
+    def top_of(chunk: Tensor) -> tuple[Tensor, Tensor]:
+        if fp8_head is None:
+            return topk(chunk @ head.T, k)
+        _, tokens = topk(fp8.unscaled_linear(fp8.quantize_per_row(chunk).values, fp8_head.weight), k)
+        logits, order = (head[tokens] @ chunk[..., None])[..., 0].sort(descending=True)
+        return logits, tokens.gather(1, order)
+
+    logits, tokens = zip(*map(top_of, _chunks(hidden, head)), strict=True)
     return torch.cat(logits), torch.cat(tokens)
 
 

@@ -57,6 +57,7 @@ class DrafterStep:
             self.drafter.candidate_selector,
             backend.selector_scores,
             self.logit_softcap,
+            backend.fp8_head,
         )
         final_states = self.final_states(states)
         context_kv = self._context_kv(pack, states)

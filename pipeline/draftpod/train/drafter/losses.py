@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from draftpod.settings.recipes import Recipe
 from draftpod.train.drafter.blocks import Blocks
-from draftpod.train.drafter.cross_entropy import LossOutput
+from draftpod.train.drafter.cross_entropy import Fp8Head, LossOutput
 from draftpod.train.drafter.head import HeadLoss
 from draftpod.train.drafter.model import Selector
 from draftpod.train.drafter.soft_labels import SoftLabels
@@ -43,6 +43,7 @@ class DrafterLoss:
     selector: Selector | None
     selector_scores: Callable[..., Tensor]
     logit_softcap: float | None = None
+    fp8_head: Fp8Head | None = None
 
     def backward(
         self, blocks: Blocks, hidden: Tensor, final_states: Tensor, decay_weights: Tensor, loss_scale: Tensor | float
@@ -57,7 +58,9 @@ class DrafterLoss:
         targets = Targets(labels, labels[:, None], torch.ones_like(output.losses[:, None]))
         if sampling := self.recipe.soft_labels:
             states = final_states[blocks.label_positions - 1]
-            by_position = SoftLabels.from_states(states, blocks.label_tokens, self.head, sampling, self.logit_softcap)
+            by_position = SoftLabels.from_states(
+                states, blocks.label_tokens, self.head, sampling, self.logit_softcap, self.fp8_head
+            )
             tokens, probs, gradient_shift = by_position.select(blocks.label_index)
             targets = Targets(labels, tokens, probs)
             output.gradients.add_(gradient_shift)

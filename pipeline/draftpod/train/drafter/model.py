@@ -1,6 +1,6 @@
 """The DFlash and DFlash2 drafter, with the tensor names that SGLang and vLLM load.
 
-Weights are the fp32 masters, and so is the residual residual. Matmuls run in `dtype`.
+Weights are the fp32 masters, and so is the residual stream. Matmuls run in `dtype`.
 """
 
 from collections.abc import Sequence

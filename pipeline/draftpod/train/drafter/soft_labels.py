@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftpod.settings.recipes import LabelSampling
-from draftpod.train.drafter.cross_entropy import topk_tokens
+from draftpod.train.drafter.cross_entropy import Fp8Head, topk_tokens
 
 
 class SoftLabels(NamedTuple):
@@ -26,9 +26,10 @@ class SoftLabels(NamedTuple):
         head: Tensor,
         sampling: LabelSampling,
         logit_softcap: float | None = None,
+        fp8_head: Fp8Head | None = None,
     ) -> Self:
         """Computes them from the states that the target's head read when it wrote those tokens."""
-        logits, tokens = topk_tokens(final_states, head, sampling.top_k)
+        logits, tokens = topk_tokens(final_states, head, sampling.top_k, fp8_head)
         logits = logits.float()
         if logit_softcap:
             logits = (logits / logit_softcap).tanh() * logit_softcap
