@@ -52,16 +52,16 @@ def test_a_run_grows_by_its_limit_and_by_added_prompts(draftpod, toy, tmp_path, 
     answered, first_held_out = snapshot(run / "data"), seen["held_out"][-1]
     assert pilot["steps"] == 4
 
-    assert draftpod("run", run, limit=100, json=True).json["steps"] == 14  # 28 rows, as if there from the start
+    assert draftpod("run", run, limit=100, json=True).json["steps"] == 15  # two epochs of 20 new rows, and 2 more
     assert answered.items() < snapshot(run / "data").items() and len(stored_rows(run)) == 31
     old_rows = set().union(*(seen["steps"][step] for step in range(4)))
     catching_up = Counter(key for step in range(4, 9) for key in seen["steps"][step])
     assert len(catching_up) == catching_up.total() == 20 and not old_rows & set(catching_up)
-    assert old_rows & set().union(*(seen["steps"][step] for step in range(9, 14)))
+    assert old_rows & set().union(*(seen["steps"][step] for step in range(9, 15)))
     assert first_held_out < seen["held_out"][-1]
 
-    assert draftpod("run", run, prompts=write_prompts(tmp_path, 35), json=True).json["steps"] == 16
-    assert [step["step"] for step in metrics(run, "stepped")] == list(range(1, 17))
+    assert draftpod("run", run, prompts=write_prompts(tmp_path, 35), json=True).json["steps"] == 18
+    assert [step["step"] for step in metrics(run, "stepped")] == list(range(1, 19))
     assert not set().union(*seen["held_out"]) & set().union(*seen["steps"].values())
     held_out = seen["held_out"][-1]
     assert draftpod("eval", run, json=True).json["rows"] == len(held_out) == 3
@@ -103,7 +103,7 @@ def test_a_growth_that_raises_the_batch_size_resumes_exactly(draftpod, toy, tmp_
     assert draftpod("generate", run, limit=31).code == 0
     assert measured_answer(Run(str(run)), find_model(str(toy())), Settings()) == SMALL["max_new_tokens"]
     unbroken = shutil.copytree(run, tmp_path / "unbroken")
-    assert draftpod("train", unbroken, checkpoint_minutes=0, json=True).json["steps"] == 8 + 14 - 4
+    assert draftpod("train", unbroken, checkpoint_minutes=0, json=True).json["steps"] == 8 + 11
 
     step = loop.TrainLoop._step
     with monkeypatch.context() as patch:
@@ -114,7 +114,7 @@ def test_a_growth_that_raises_the_batch_size_resumes_exactly(draftpod, toy, tmp_
         with pytest.raises(ZeroDivisionError):
             draftpod("train", run, checkpoint_minutes=0)
     assert 8 < last_checkpoint_step(Run(str(run))) <= 12 and draftpod("train", run).code == 0
-    last = "checkpoints/step-00000018/model.safetensors"
+    last = "checkpoints/step-00000019/model.safetensors"
     assert (run / last).read_bytes() == (unbroken / last).read_bytes()
 
 

@@ -14,6 +14,7 @@ from draftpod.run.stored import Stored, read_or_none
 
 MAX_TRIES = 3
 RETRY_SECONDS = 2.0
+REPLAYED_SHARE = 0.25  # of the old rows or of the new, whichever are fewer
 
 
 class _TakenParts(Stored):
@@ -69,3 +70,11 @@ def _reopen(run: Run) -> None:
         run.store.delete(shard.marker)
     run.store.delete(paths.GENERATED)
     run.store.delete(paths.FINAL_PARTS)
+
+
+def min_rows_after_growth(old_rows: float, new_rows: float, epochs: int) -> float:
+    """Return how many rows a grown run trains on at least: the new ones' epochs, and some more for the old ones.
+
+    Without those it ends worse than a run that had all rows at first, since its early steps had fewer to learn from.
+    """
+    return epochs * new_rows + REPLAYED_SHARE * min(old_rows, new_rows)

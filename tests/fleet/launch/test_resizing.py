@@ -142,7 +142,8 @@ def test_a_growth_pays_for_the_steps_that_an_early_end_left_out(sized, world, mo
 
     sized(limit=1000)
     store_as_a_pod_would(world, model, 1000, 2, tmp_path)
-    assert training_tokens(20) / training_tokens(100) == pytest.approx(0.9 / 0.5, rel=0.01)
+    epochs_after_whole_pilot = 2 * 0.5 + 0.25 * 0.5
+    assert training_tokens(20) / training_tokens(100) == pytest.approx(2 * 0.9 / epochs_after_whole_pilot, rel=0.01)
 
 
 def test_a_pilot_that_finished_while_nobody_followed_it_grows_at_the_next_launch(sized, world, model, tmp_path):

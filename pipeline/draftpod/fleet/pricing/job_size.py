@@ -23,7 +23,13 @@ from draftpod.plan.workload import (
 from draftpod.run import paths
 from draftpod.run.completion import MAX_EPOCHS, Generated, generation_result, given_epochs, stored_epochs
 from draftpod.run.finish import epochs_trained, steps_ahead
-from draftpod.run.growth import growths_trained_on, has_unstored_growth, share_before_growth, stored_growths
+from draftpod.run.growth import (
+    growths_trained_on,
+    has_unstored_growth,
+    min_rows_after_growth,
+    share_before_growth,
+    stored_growths,
+)
 from draftpod.run.heartbeat import StatusDocument, read_status
 from draftpod.run.record import Run, Stage
 from draftpod.settings import Settings
@@ -112,10 +118,10 @@ class JobSize:
         is_growing = self.share_before_growth > 0 and growths_trained_on(run) < self.growths
         if is_growing:
             epochs = 1 if self.settings.train_hours else min(self.settings.epochs, MAX_EPOCHS)
-            added_epochs = epochs - min(epochs, epochs_trained(run)) * self.share_before_growth
-            job = replace(
-                job, share_generated=self.share_before_growth, epochs_left=added_epochs, resumes_training=True
-            )
+            old_share = self.share_before_growth
+            added_epochs = epochs - min(epochs, epochs_trained(run)) * old_share
+            epochs_left = max(added_epochs, min_rows_after_growth(old_share, 1 - old_share, epochs))
+            job = replace(job, share_generated=old_share, epochs_left=epochs_left, resumes_training=True)
         if not (status and progress and is_growth_stored) or not 0 <= progress.done <= progress.total > 0:
             return job
         share = progress.done / progress.total

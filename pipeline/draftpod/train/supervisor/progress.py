@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from draftpod.run.completion import EarlyEnd
 from draftpod.run.finish import wind_down_steps
+from draftpod.run.growth import min_rows_after_growth
 from draftpod.run.stored import Stored
 from draftpod.settings import RecipeSettings
 from draftpod.train.dataset.corpus import Corpus
@@ -14,7 +15,6 @@ from draftpod.train.protocol.events import Evaluated
 
 MIN_EVAL_STEPS = 200
 TRAINED_PER_EVALUATED = 100  # blocks; one that is only drafted, on the plain path, costs about what a trained one does
-MIN_REPLAYED_SHARE = 0.25  # of the old rows or of the new, whichever are fewer
 FIRST_EXPORT_SHARE = 0.02
 LATE_EVAL_SHARE = 0.2  # of the steps, before the end. Generation takes about half of the money.
 SAME_DEADLINE_SECONDS = 600  # each pod under one cap works out its own
@@ -104,13 +104,9 @@ class TrainingProgress(Stored):
         return self.replace(steps=steps, warm_up_from=warm_up_from, wind_down=None, asked_epochs=None)
 
     def grown(self, corpus: Corpus, growths: int, settings: RecipeSettings, checkpoint: int) -> Self:
-        """Returns it going on from the checkpoint, for as many steps in all as if every row had been there at first.
-
-        The new rows come first. Some steps over all rows always follow, lest the old kind of prompt be forgotten.
-        """
+        """Returns it going on from the checkpoint, for no fewer steps than if every row had been there at first."""
         old_rows = len(corpus.training_rows(len(self.growth_steps)))
-        new_rows = len(corpus.training) - old_rows
-        rows_to_go = new_rows + MIN_REPLAYED_SHARE * min(old_rows, new_rows)
+        rows_to_go = min_rows_after_growth(old_rows, len(corpus.training) - old_rows, settings.epochs)
         old_batch_size = settings.rows_per_step(old_rows)
         batch_size = settings.rows_per_step(len(corpus.training))
         extra_steps = checkpoint - round((checkpoint - self.extra_steps) * old_batch_size / batch_size)
