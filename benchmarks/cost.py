@@ -4,7 +4,7 @@
 
 ANSWERS is a run that holds a small target's answers. Both recipes train on them, side by side. With --shape, `bench
 train` then times the default on that model's shape, which gives the hours of a job of 2B tokens. With --serve, SGLang
-serves a drafter of each recipe. Whatever is already in FOLDER is kept.
+serves a drafter of each recipe in turn, the old one of the first batch size. Whatever is already in FOLDER is kept.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.served import SHARING, Commands
+from benchmarks.served import Commands
 from benchmarks.verdict import verdict
 from draftpod.plan.workload import TYPICAL_TOKENS
 from draftpod.settings import Settings
@@ -37,7 +37,7 @@ def reference_hours(commands: Commands, model: str) -> float:
 
 def best_served_rates(commands: Commands, name: str) -> dict[int, float]:
     """Returns the drafter's tokens a second at its best block size, for each number of streams."""
-    words = f"bench serve {commands.folder / name} --block-sizes 8,16 --measure-seconds 5 {SHARING}"
+    words = f"bench serve {commands.folder / name} --block-sizes 8,16 --measure-seconds 5"
     results: list[dict[str, Any]] = commands.result(f"served-{name}", words)["results"]
     drafted = [one for one in results if one["drafter"].startswith("dflash")]
     return {
@@ -79,9 +79,8 @@ def main() -> int:
         hours = reference_hours(commands, options.shape)
         checks.append(verdict(hours <= MAX_HOURS, f"2B tokens take {hours:.0f} hours on this card"))
     if options.serve:
-        names = [f"{name}-{options.seeds[0]}" for name in ("new", best_old)]
-        with ThreadPoolExecutor(2) as pool:
-            new_rates, old_rates = pool.map(lambda name: best_served_rates(commands, name), names)
+        served = "new", f"old-{options.old_batch_sizes[0]}"
+        new_rates, old_rates = (best_served_rates(commands, f"{name}-{options.seeds[0]}") for name in served)
         for streams in COMPARED_STREAMS:
             rates = f"{new_rates[streams]:,.0f} against {old_rates[streams]:,.0f} tok/s"
             checks.append(verdict(new_rates[streams] >= old_rates[streams], f"served at {streams}: {rates}"))

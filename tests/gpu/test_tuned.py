@@ -12,6 +12,7 @@ from draftpod.train.drafter.backend import Backend
 from draftpod.train.drafter.cross_entropy import Fp8Head
 from draftpod.train.drafter.model import RMSNorm
 from draftpod.train.ops import fp8
+from draftpod.train.ops.embedding_bag import embedding_bag, tuned_embedding_bag
 from draftpod.train.ops.utils import compile_for_any_length
 from draftpod.train.target.fp8_layers import quantize_layers
 from draftpod.train.target.kernels import installed_kernels
@@ -137,3 +138,12 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert outcome.isfinite().all()
+
+
+@pytest.mark.parametrize("width", [960, 5120])
+def test_the_tuned_embedding_bag_equals_torchs(width):
+    rng = torch.Generator().manual_seed(0)
+    indices = torch.randint(500, (77, 21), generator=rng)
+    table, weights = torch.randn(500, width, generator=rng).bfloat16(), torch.randn(77, 21, generator=rng)
+    ours = tuned_embedding_bag(indices.to(GPU), table.to(GPU), weights.to(GPU))
+    torch.testing.assert_close(ours.cpu(), embedding_bag(indices, table.float(), weights).bfloat16())

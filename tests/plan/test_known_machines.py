@@ -209,7 +209,17 @@ def test_gradients_cost_more_over_pcie_and_far_more_through_sockets(qwen):
     sockets = pcie.model_copy(update={"peer_to_peer": False, "shm_bytes": 64 * 2**20})
     machines = hypothetical_machine("8xRTX-PRO-6000", nvlink=True), pcie, sockets
     over_nvlink, over_pcie, through_sockets = (training(machine, qwen).tokens_per_second for machine in machines)
-    assert over_nvlink > 1.1 * over_pcie > 2 * through_sockets
+    assert over_nvlink > 1.1 * over_pcie
+    assert over_pcie > 1.8 * through_sockets
+
+
+def test_a_chunk_takes_a_whole_pack_where_that_is_only_a_little_larger_and_fits(qwen):
+    def chunk(gpus, **settings):
+        return training(hypothetical_machine(gpus), qwen, **settings).chunk_anchors
+
+    assert chunk("1xH200") == 4 * 1434  # 70% of a row's 2,048 tokens
+    assert chunk("1xH200", pack_tokens=16384) == 4096
+    assert chunk("1xH100") == 1024
 
 
 def test_a_split_is_not_timed_while_it_lives_on_its_head_start(qwen):

@@ -21,9 +21,9 @@ from draftpod.plan.host_resources import (
 )
 from draftpod.plan.layout import Arrangement, arrangements, stage_layers, tokens_per_second
 from draftpod.plan.memory import COMPILER_RAM, Footprint
+from draftpod.plan.piece_sizes import PACK_TOKENS, piece_sizes
 from draftpod.plan.precision import training_precision
 from draftpod.plan.rates import (
-    TUNED_SLOTS,
     Rates,
     add_forecast,
     chunk_efficiency,
@@ -36,9 +36,6 @@ from draftpod.settings import Frozen, Layout, Precision, Settings, json_keys
 from draftpod.settings.recipes import RECIPES
 
 USABLE_MEMORY_FRACTION = 0.96  # of a GPU's free memory; the allocator wastes the rest
-PACK_TOKENS = 8192
-PLAIN_SLOTS = 2048  # in a chunk of the plain path, whose mask grows with their square
-MIN_SLOTS = 1024
 MIN_SPLIT_SPEEDUP = 1.05  # it stalls whenever its two sides are out of step, which the shared layout cannot be
 TIE_RATIO = 1.005  # a tie goes to the split with fewer drafters, since the all-reduce's time is only a guess
 SUPERVISOR_RAM = GIB
@@ -265,24 +262,10 @@ class _Planner:
         return "nothing else fits" if candidates > 1 else "target and drafter take turns"
 
     def _footprints(self, fp8_weights: bool) -> Iterator[Footprint]:
-        """Yield the sizes to try, the largest first. Chunks shrink before packs do, since they take far more."""
-        work = self.work
-        settings = self.settings
-        block_size = work.drafter.block_size
-        pack_tokens = settings.pack_tokens or max(work.longest_row, PACK_TOKENS if self.on_gpu else 0)
-        max_slots = TUNED_SLOTS if self.tuned else PLAIN_SLOTS
-        step_anchors = self.batch_size * settings.anchors_among(work.longest_row)
-        max_anchors = min(max_slots // block_size, pack_tokens, step_anchors)
-        chunk_anchors = settings.chunk_anchors or max_anchors
-        uses_muon = RECIPES[settings.recipe].use_muon
-        while True:
-            yield Footprint(work, self.precision, self.device, pack_tokens, chunk_anchors, uses_muon, fp8_weights)
-            if not settings.chunk_anchors and chunk_anchors * block_size > MIN_SLOTS:
-                chunk_anchors //= 2
-            elif not settings.pack_tokens and pack_tokens > work.longest_row:
-                pack_tokens = max(work.longest_row, pack_tokens // 2)
-            else:
-                return
+        """Yield the sizes to try, the largest first."""
+        uses_muon = RECIPES[self.settings.recipe].use_muon
+        for pack_tokens, chunk_anchors in piece_sizes(self.work, self.settings, self.on_gpu, self.tuned):
+            yield Footprint(self.work, self.precision, self.device, pack_tokens, chunk_anchors, uses_muon, fp8_weights)
 
     def _largest_footprint(
         self, arrangement: Arrangement, fp8_weights: bool, if_idle: bool = False

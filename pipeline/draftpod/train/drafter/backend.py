@@ -10,6 +10,7 @@ from draftpod.train.drafter.attention import Attend, KernelOptions, MaskRanges, 
 from draftpod.train.drafter.blocks import fp8_aligned_blocks
 from draftpod.train.drafter.cross_entropy import ChunkLoss, Fp8Head, chunk_loss, fp8_chunk_loss
 from draftpod.train.drafter.model import Attention, Drafter, Layer, Selector
+from draftpod.train.ops.embedding_bag import embedding_bag, tuned_embedding_bag
 from draftpod.train.ops.utils import compile_for_any_length
 
 PLAIN_CHUNK_SLOTS = 2048  # a dense mask grows with the square of this
@@ -27,6 +28,7 @@ class Backend:
     after_attention: Callable[..., Tensor] = Layer.after_attention
     output: Callable[..., Tensor] = Drafter.output
     selector_scores: Callable[..., Tensor] = Selector.forward
+    embedding_bag: Callable[[Tensor, Tensor, Tensor], Tensor] = embedding_bag
     loss: ChunkLoss = chunk_loss
     fp8_head: Fp8Head | None = None
 
@@ -62,6 +64,7 @@ class Backend:
             after_attention=compile_for_any_length(Layer.after_attention),
             output=compile_for_any_length(Drafter.output),
             selector_scores=compile_for_any_length(Selector.forward),
+            embedding_bag=tuned_embedding_bag,
             loss=compile_for_any_length(fp8_chunk_loss) if fp8_head else compile_for_any_length(chunk_loss),
             fp8_head=fp8_head,
         )

@@ -10,7 +10,7 @@ from torch.nn import functional
 from draftpod.plan.memory import LOGITS_AT_ONCE
 from draftpod.train.ops import fp8
 
-TOPK_GROUP = 128  # logits that share one entry in the first round of `topk`
+TOPK_FINALISTS = 2048  # the second round of `topk` searches from this many logits to twice as many
 
 
 class LossOutput(NamedTuple):
@@ -112,13 +112,14 @@ def topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     It searches in two rounds, since the highest logits lie in the groups with the highest maxima.
     """
-    grouped = logits.shape[1] // TOPK_GROUP * TOPK_GROUP
     if not k:
         return logits[:, :0].clone(), logits.new_empty(len(logits), 0, dtype=torch.long)
-    if grouped <= k * TOPK_GROUP:
+    group = max(1, TOPK_FINALISTS >> (k.bit_length() - 1))
+    grouped = logits.shape[1] // group * group
+    if grouped <= k * group:
         return logits.topk(k)
-    groups = logits[:, :grouped].unflatten(1, (-1, TOPK_GROUP)).amax(-1).topk(k).indices
-    members = (groups[..., None] * TOPK_GROUP + torch.arange(TOPK_GROUP, device=logits.device)).flatten(1)
+    groups = logits[:, :grouped].unflatten(1, (-1, group)).amax(-1).topk(k).indices
+    members = (groups[..., None] * group + torch.arange(group, device=logits.device)).flatten(1)
     rest = torch.arange(grouped, logits.shape[1], device=logits.device).expand(len(logits), -1)
     tokens = torch.cat([members, rest], dim=1)
     top_logits, indices = logits.gather(1, tokens).topk(k)

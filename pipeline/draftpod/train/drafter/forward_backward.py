@@ -55,9 +55,8 @@ class DrafterStep:
             self.head,
             head_loss(self.head, backend.loss, backend.fp8_head, pack.shortlist),
             self.drafter.candidate_selector,
-            backend.selector_scores,
+            backend,
             self.logit_softcap,
-            backend.fp8_head,
         )
         final_states = self.final_states(states)
         context_kv = self._context_kv(pack, states)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from draftpod.settings.recipes import Recipe
+from draftpod.train.drafter.backend import Backend
 from draftpod.train.drafter.blocks import Blocks
-from draftpod.train.drafter.cross_entropy import Fp8Head, LossOutput
+from draftpod.train.drafter.cross_entropy import LossOutput
 from draftpod.train.drafter.head import HeadLoss
 from draftpod.train.drafter.model import Selector
 from draftpod.train.drafter.soft_labels import SoftLabels
@@ -35,15 +35,14 @@ class Targets:
 
 @dataclass(frozen=True)
 class DrafterLoss:
-    """A recipe's loss. `selector_scores` is the selector's forward pass, which may be compiled."""
+    """A recipe's loss."""
 
     recipe: Recipe
     head: Tensor
     head_loss: HeadLoss
     selector: Selector | None
-    selector_scores: Callable[..., Tensor]
+    backend: Backend
     logit_softcap: float | None = None
-    fp8_head: Fp8Head | None = None
 
     def backward(
         self, blocks: Blocks, hidden: Tensor, final_states: Tensor, decay_weights: Tensor, loss_scale: Tensor | float
@@ -59,7 +58,7 @@ class DrafterLoss:
         if sampling := self.recipe.soft_labels:
             states = final_states[blocks.label_positions - 1]
             by_position = SoftLabels.from_states(
-                states, blocks.label_tokens, self.head, sampling, self.logit_softcap, self.fp8_head
+                states, blocks.label_tokens, self.head, sampling, self.logit_softcap, self.backend
             )
             tokens, probs, gradient_shift = by_position.select(blocks.label_index)
             targets = Targets(labels, tokens, probs)
@@ -96,11 +95,11 @@ class DrafterLoss:
         """
 
         def scores(candidates: Tensor) -> Tensor:
-            return self.selector_scores(self.selector, hidden, previous_tokens, candidates)
+            return self.backend.selector_scores(self.selector, hidden, previous_tokens, candidates)
 
         if self.recipe.selector_loss == "cross_entropy":
             return selector_cross_entropy(output, scores, targets)
-        logits = _candidate_logits(hidden, self.head, output.candidates, output.logprobs)
+        logits = _candidate_logits(hidden, self.head, output.candidates, output.logprobs, self.backend)
         return lk_loss((logits + scores(output.candidates)).softmax(-1), output.candidates, targets)
 
 
@@ -140,15 +139,16 @@ class _CandidateLogits(torch.autograd.Function):
     """Ties the candidates' logits, which are known already, to the hidden states that they came from."""
 
     @staticmethod
-    def forward(ctx: Any, _hidden: Tensor, head: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
-        ctx.save_for_backward(head, candidates)
+    def forward(
+        ctx: Any, _hidden: Tensor, head: Tensor, candidates: Tensor, logits: Tensor, backend: Backend
+    ) -> Tensor:
+        ctx.save_for_backward(candidates, head)
+        ctx.embedding_bag = backend.embedding_bag
         return logits.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor, None, None, None]:
-        head, candidates = ctx.saved_tensors
-        grad = functional.embedding_bag(candidates, head, per_sample_weights=grad_logits.to(head.dtype), mode="sum")
-        return grad, None, None, None
+    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return ctx.embedding_bag(*ctx.saved_tensors, grad_logits), None, None, None, None
 
 
 _candidate_logits: Callable[..., Tensor] = _CandidateLogits.apply

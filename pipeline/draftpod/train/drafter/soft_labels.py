@@ -4,10 +4,10 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from draftpod.settings.recipes import LabelSampling
-from draftpod.train.drafter.cross_entropy import Fp8Head, topk_tokens
+from draftpod.train.drafter.backend import Backend
+from draftpod.train.drafter.cross_entropy import topk_tokens
 
 
 class SoftLabels(NamedTuple):
@@ -25,11 +25,11 @@ class SoftLabels(NamedTuple):
         written_tokens: Tensor,
         head: Tensor,
         sampling: LabelSampling,
-        logit_softcap: float | None = None,
-        fp8_head: Fp8Head | None = None,
+        logit_softcap: float | None,
+        backend: Backend,
     ) -> Self:
         """Computes them from the states that the target's head read when it wrote those tokens."""
-        logits, tokens = topk_tokens(final_states, head, sampling.top_k, fp8_head)
+        logits, tokens = topk_tokens(final_states, head, sampling.top_k, backend.fp8_head)
         logits = logits.float()
         if logit_softcap:
             logits = (logits / logit_softcap).tanh() * logit_softcap
@@ -39,9 +39,9 @@ class SoftLabels(NamedTuple):
             probs = probs / probs.sum(-1, keepdim=True)
         # Weighted so, the written token's row does not cancel against itself, which bf16 would leave a remainder of.
         other_probs = torch.where(tokens == written_tokens[:, None], 0, probs)
-        weights = torch.cat([other_probs.sum(-1, keepdim=True), -other_probs], dim=1).to(head.dtype)
+        weights = torch.cat([other_probs.sum(-1, keepdim=True), -other_probs], dim=1)
         rows = torch.cat([written_tokens[:, None], tokens], dim=1)
-        return cls(tokens, probs, functional.embedding_bag(rows, head, per_sample_weights=weights, mode="sum"))
+        return cls(tokens, probs, backend.embedding_bag(rows, head, weights))
 
     def select(self, indices: Tensor) -> Self:
         return type(self)(*(part[indices.flatten()] for part in self))
