@@ -11,7 +11,7 @@ from draftpod.model.files import find_model
 from draftpod.model.target.shape import TargetShape
 from draftpod.plan.generate import plan_generation
 from draftpod.plan.server.spec import RequestLengths, ServerSpec
-from draftpod.plan.train import PlanFeedback, plan_training
+from draftpod.plan.train import SUPERVISOR_RAM, PlanFeedback, plan_training
 from draftpod.plan.workload import Workload
 from draftpod.settings import Settings
 from tests.support.files import shared
@@ -130,7 +130,7 @@ def test_a_split_is_honoured_when_set(plan, targets, drafters):
         ("train", "1xH200", {"chunk_anchors": 8192}, "Training as set does not fit"),
         ("train", "4xH200", {"drafter_gpus": 4}, "GPUs are 0 to 3"),
         ("train", "8xH200", {"ram": 16}, "of RAM to run 8 processes"),
-        ("train", "1xH200", {"ram": 32, "workers": 100}, "100 workers and 1 loader do not fit"),
+        ("train", "1xH200", {"ram": 24, "workers": 100}, "100 workers and 1 loader do not fit"),
         ("train", "2xA100", {"precision": "fp8"}, "cannot use fp8 here: the card has none"),
         ("train", "2xH300", {}, "The cards: B200"),
     ],
@@ -147,7 +147,7 @@ def test_a_refusal_says_what_it_would_take(plan, stage, gpus, settings, words):
         ("1xH200", {"recipe": "paper", "precision": "bf16"}, 5391),
         ("1xH200", {"recipe": "paper"}, 8508),
         ("1xH200", {"recipe": "draftpod"}, 7268),
-        ("1xH200", {}, 7153),
+        ("1xH200", {}, 7507),
         ("1xH100", {"recipe": "paper"}, 8133),
         ("1xH100", {"recipe": "draftpod"}, 6953),
     ],
@@ -213,9 +213,9 @@ def test_gradients_cost_more_over_pcie_and_far_more_through_sockets(qwen):
     assert over_pcie > 1.8 * through_sockets
 
 
-def test_a_chunk_takes_a_whole_pack_where_that_is_only_a_little_larger_and_fits(qwen):
+def test_a_chunk_takes_a_whole_pack_where_that_is_only_a_little_larger_and_fits(plan):
     def chunk(gpus, **settings):
-        return training(hypothetical_machine(gpus), qwen, **settings).chunk_anchors
+        return plan("train", gpus, **settings).json["chunk_anchors"]
 
     assert chunk("1xH200") == 4 * 1434  # 70% of a row's 2,048 tokens
     assert chunk("1xH200", pack_tokens=16384) == 4096
@@ -288,3 +288,8 @@ def test_the_config_file_overrides_settings_for_a_class_of_machine(plan, tmp_pat
 def test_a_bad_override_is_refused_on_any_machine(plan, override, words):
     outcome = plan("train", "1xH200", machines=f"[{override}]")
     assert outcome.code == 2 and words in outcome.err
+
+
+def test_planned_ram_is_near_what_three_processes_of_the_27bs_shape_took(qwen):
+    plan = training(hypothetical_machine("3xH200"), qwen, target_gpus="0,1", drafter_gpus="2", workers=16)
+    assert (plan.host.ram_bytes - SUPERVISOR_RAM) / 2**30 == pytest.approx(17.8, rel=0.05)

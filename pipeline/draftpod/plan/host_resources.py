@@ -33,6 +33,12 @@ class ResourceDemand:
     """How many could load at once."""
     worker_bytes: int = RAM_PER_WORKER
     """What one kernel compiler takes."""
+    saving_bytes: int = 0
+    """What saving a checkpoint takes. The compilers are idle by then."""
+
+    def ram_bytes(self, workers: int = 1, loaders: int = 1) -> int:
+        """Return the peak with this many kernel compilers and loaders."""
+        return self.resident_bytes + loaders * self.loading_bytes + max(workers * self.worker_bytes, self.saving_bytes)
 
 
 class HostResources(Frozen):
@@ -52,26 +58,21 @@ class HostResources(Frozen):
         return pools | {"TORCHINDUCTOR_COMPILE_THREADS": compilers, "MAX_JOBS": compilers}
 
 
-def min_ram_bytes(demand: ResourceDemand) -> int:
-    """Return the RAM needed with one loader and one kernel compiler."""
-    return demand.resident_bytes + demand.loading_bytes + demand.worker_bytes
-
-
 def fits(machine: Machine, demand: ResourceDemand) -> bool:
     """Return whether the container has the RAM and the pids to run these processes at all."""
-    return min_ram_bytes(demand) <= machine.free_ram_bytes and _spare_pids(machine, demand) >= PIDS_PER_WORKER
+    return demand.ram_bytes() <= machine.free_ram_bytes and _spare_pids(machine, demand) >= PIDS_PER_WORKER
 
 
 def fits_easily(machine: Machine, demand: ResourceDemand) -> bool:
     """Return whether these processes leave some of the RAM to spare."""
-    return min_ram_bytes(demand) <= SOFT_RAM_FRACTION * machine.free_ram_bytes
+    return demand.ram_bytes() <= SOFT_RAM_FRACTION * machine.free_ram_bytes
 
 
 def refuse_host(machine: Machine, demand: ResourceDemand) -> UserError:
     """Return the error for processes that do not fit the container."""
     processes = "1 process" if demand.processes == 1 else f"{demand.processes} processes"
-    if min_ram_bytes(demand) > machine.free_ram_bytes:
-        needed = gibibytes(min_ram_bytes(demand))
+    if demand.ram_bytes() > machine.free_ram_bytes:
+        needed = gibibytes(demand.ram_bytes())
         free = gibibytes(machine.free_ram_bytes)
         return UserError(f"It would take {needed} of RAM to run {processes}, and {free} is free. Use a pod with more.")
     return UserError(f"It would take more than this container's {machine.pids} pids to run {processes}.")
@@ -87,18 +88,15 @@ def plan_host_resources(
     if not fits(machine, demand):
         raise refuse_host(machine, demand)
 
-    def ram(workers: int, loaders: int) -> int:
-        return min_ram_bytes(demand) + (workers - 1) * demand.worker_bytes + (loaders - 1) * demand.loading_bytes
-
     soft_limit = int(SOFT_RAM_FRACTION * machine.free_ram_bytes)
     spare_pids = _spare_pids(machine, demand)
     # Workers may take half of what is spare, and loaders and threads the rest.
-    max_workers = min((soft_limit - ram(1, 1)) // 2 // demand.worker_bytes, spare_pids // 2 // PIDS_PER_WORKER)
+    max_workers = min((soft_limit - demand.ram_bytes()) // 2 // demand.worker_bytes, spare_pids // 2 // PIDS_PER_WORKER)
     workers = settings.workers or max(1, min(MAX_WORKERS, machine.cpus, max_workers))
-    max_loaders = 1 + max(0, soft_limit - ram(workers, 1)) // max(1, demand.loading_bytes)
+    max_loaders = 1 + max(0, soft_limit - demand.ram_bytes(workers)) // max(1, demand.loading_bytes)
     loaders = min(demand.loaders, settings.loaders or max_loaders)
     spare_pids -= workers * PIDS_PER_WORKER
-    if ram(workers, loaders) > machine.free_ram_bytes or spare_pids < 0:
+    if demand.ram_bytes(workers, loaders) > machine.free_ram_bytes or spare_pids < 0:
         limit = f"{machine.pids} pids" if spare_pids < 0 else f"{gibibytes(machine.free_ram_bytes)} of free RAM"
         raise UserError(f"{counted(workers, 'worker')} and {counted(loaders, 'loader')} do not fit {limit}. Set fewer.")
     max_threads = 1 + spare_pids // THREAD_POOLS // demand.processes
@@ -106,10 +104,12 @@ def plan_host_resources(
     workers = max(1, workers >> oom_count)
     loaders = max(1, loaders >> oom_count)
     set_by_user = [set_by(name) for name in ("workers", "loaders") if getattr(settings, name)]
-    why = [f"{gibibytes(ram(workers, loaders))} of {gibibytes(machine.free_ram_bytes)} RAM", *set_by_user]
+    why = [f"{gibibytes(demand.ram_bytes(workers, loaders))} of {gibibytes(machine.free_ram_bytes)} RAM", *set_by_user]
     choice = f"{counted(workers, 'worker')}, {counted(loaders, 'loader')}, {counted(threads, 'thread')}"
     reasons.add("host", choice, "the container ran out of memory" if oom_count else "; ".join(why))
-    return HostResources(threads=threads, workers=workers, loaders=loaders, ram_bytes=ram(workers, loaders))
+    return HostResources(
+        threads=threads, workers=workers, loaders=loaders, ram_bytes=demand.ram_bytes(workers, loaders)
+    )
 
 
 def _spare_pids(machine: Machine, demand: ResourceDemand) -> int:

@@ -12,7 +12,7 @@ from draftpod.settings import Precision
 CUDA_BYTES = 3 * GIB // 2  # the context, kernels and NCCL's buffers
 # Of the 27B's logits, a GPU's chunk is 4,096 rows and 2 GB. A CPU does best with one that fits its cache.
 LOGITS_AT_ONCE = {"cuda": 2**30, "cpu": 2**23}
-# With CUDA's build of torch, a process that has compiled holds 1 GiB. The rest is a guess at the driver's and NCCL's.
+# On a GPU, a process that has compiled holds up to 1.8 GiB, and its idle pool of compilers 0.4.
 PROCESS_RAM = {"cuda": 2 * GIB, "cpu": GIB // 2}
 COMPILER_RAM = GIB // 4  # one of Inductor's workers, with its ptxas
 LAYERS_PER_BF16_LAYER = 10

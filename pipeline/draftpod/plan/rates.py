@@ -12,7 +12,7 @@ from draftpod.settings import Frozen, Precision
 # What training reaches on an H200. The figure for fp32 is only the ratio of the cards' peaks.
 BF16_PEAK_UTILIZATION: dict[Precision, float] = {"fp8": 0.9, "bf16": 0.57, "fp16": 0.57, "fp32": 0.05}
 DFLASH2_EFFICIENCY = 0.9  # its convolutions and selector work outside the matmuls counted here
-SHORTLIST_EFFICIENCY = 0.86  # the work that a slot has outside the matmuls stays, while most of the head's go
+SHORTLIST_EFFICIENCY = 0.94  # the work that a slot has outside the matmuls stays, while most of the head's go
 MUON_MATMULS = 11  # of a matrix by a square of its shorter side: two in each of five iterations, and smaller ones
 TUNED_SLOTS = 32768  # in a chunk of the tuned path, where memory allows
 CHUNK_OVERHEAD_SLOTS = 700  # each chunk casts the weights and adds a gradient, which takes as long as these

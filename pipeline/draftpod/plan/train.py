@@ -328,10 +328,13 @@ class _Planner:
     def _demand(self, arrangement: Arrangement, footprint: Footprint, depth: int) -> ResourceDemand:
         processes = arrangement.processes
         workers_ram = sum(footprint.ram_bytes(process.target, process.drafter, depth) for process in processes)
-        resident_bytes = SUPERVISOR_RAM + workers_ram + footprint.saving_ram
-        # Weights load from mapped files, whose pages the kernel can drop.
         return ResourceDemand(
-            len(processes), resident_bytes, loading_bytes=0, loaders=len(processes), worker_bytes=COMPILER_RAM
+            len(processes),
+            resident_bytes=SUPERVISOR_RAM + workers_ram,
+            loading_bytes=0,  # weights load from mapped files, whose pages the kernel can drop
+            loaders=len(processes),
+            worker_bytes=COMPILER_RAM,
+            saving_bytes=footprint.saving_ram,
         )
 
     def _speed(self, arrangement: Arrangement, footprint: Footprint) -> float:

@@ -120,8 +120,8 @@ class JobSize:
             epochs = 1 if self.settings.train_hours else min(self.settings.epochs, MAX_EPOCHS)
             old_share = self.share_before_growth
             added_epochs = epochs - min(epochs, epochs_trained(run)) * old_share
-            epochs_left = max(added_epochs, min_rows_after_growth(old_share, 1 - old_share, epochs))
-            job = replace(job, share_generated=old_share, epochs_left=epochs_left, resumes_training=True)
+            added_epochs = max(added_epochs, min_rows_after_growth(old_share, 1 - old_share, epochs))
+            job = replace(job, share_generated=old_share, epochs_left=added_epochs, resumes_training=True)
         if not (status and progress and is_growth_stored) or not 0 <= progress.done <= progress.total > 0:
             return job
         share = progress.done / progress.total
