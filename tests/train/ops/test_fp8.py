@@ -119,6 +119,32 @@ def test_the_drafters_gradient_in_fp8_is_the_plain_one_with_some_noise(toy, bloc
         )
 
 
+def test_a_drafter_that_has_learnt_its_rows_in_fp8_still_passes(toy):
+    target, rows = plain_target(toy(), whole=True), pack(row(40))
+    states = target(rows)
+    plain = plain_drafter_step(target, drafter_shape(toy()))
+    narrow = Backend(64, loss=fp8_chunk_loss, fp8_head=Fp8Head.quantize(plain.head))
+    optimizer = torch.optim.Adam(plain.drafter.parameters())
+    for step in range(60):
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / 60)
+        gradient(replace(plain, backend=narrow), rows, states)
+        optimizer.step()
+    ours, theirs = (gradient(one, rows, states)[1] for one in (replace(plain, backend=narrow), plain))
+    assert cosine_similarity(ours, theirs, dim=0) < parity_check.MIN_FP8_GRADIENT_COSINE
+    assert ParityCheck(print, in_fp8=True).choose_drafter(plain, {"fp8": narrow}, rows, states).backend is narrow
+
+
+def test_what_all_hidden_states_have_in_common_shifts_no_logit_in_fp8():
+    rng = torch.Generator().manual_seed(0)
+    head = torch.randn(1024, 64, generator=rng) / 8
+    hidden = 0.1 * torch.randn(32, 64, generator=rng) + 8 * torch.randn(64, generator=rng)
+    labels = torch.arange(32)
+    ours = head_loss(head, fp8_chunk_loss, Fp8Head.quantize(head), None)(hidden, labels, 4)
+    torch.testing.assert_close(
+        ours.losses, head_loss(head, chunk_loss, None, None)(hidden, labels, 4).losses, atol=0.2, rtol=0
+    )
+
+
 @pytest.mark.parametrize("sureness", [0, 0.1, 0.2])
 def test_the_loss_in_fp8_holds_for_a_head_with_a_large_mean_and_a_drafter_that_is_sure(sureness):
     rng = torch.Generator().manual_seed(0)
