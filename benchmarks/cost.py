@@ -18,13 +18,15 @@ from benchmarks.served import Commands
 from benchmarks.verdict import verdict
 from draftpod.plan.workload import TYPICAL_TOKENS
 from draftpod.settings import Settings
+from draftpod.settings.recipes import RECIPES
 
 # With so few evaluations the last weights win, and the held-out rows choose next to nothing.
 TRAINING = (
     "--draft-layers 3 --precision bf16 --holdout 256 --eval-steps 1000000 --no-early-stopping --quality-gate report"
 )
-TRAININGS_AT_ONCE = 4
+TRAININGS_AT_ONCE = 3  # that many keep the card busy
 OLD_RECIPE = "--recipe draftpod --anchors 64"  # in rows of about 270 tokens, these stand for 512 in rows of 2,048
+OLD_BLOCK_SIZE = RECIPES["draftpod"].block_size  # longer blocks accept more, so both are judged at this size
 MIN_RELATIVE_ACCEPTANCE = 0.99
 MAX_HOURS = 153  # a third of the old recipe's, for Qwen3.6-27B on an H200
 COMPARED_STREAMS = (1, 32)
@@ -61,8 +63,13 @@ def main() -> int:
 
     def train(name: str, seed: str) -> float:
         words = f"train {options.folder / f'{name}-{seed}'} --data {options.answers} --seed {seed} {TRAINING}"
-        acceptance = float(commands.result(f"{name}-{seed}", f"{words} {recipes[name]}")["acceptance_length"])
-        print(f"{name}, seed {seed}: {acceptance:.3f}", flush=True)
+        trained = commands.result(f"{name}-{seed}", f"{words} {recipes[name]}")
+        acceptance = float(trained["acceptance_length"])
+        if name == "new":
+            print(f"{name}, seed {seed}, in its own blocks: {acceptance:.3f}", flush=True)
+            words = f"eval {options.folder / f'{name}-{seed}'} --served-block-size {OLD_BLOCK_SIZE}"
+            acceptance = float(commands.result(f"eval-{name}-{seed}", words)["acceptance_length"])
+        print(f"{name}, seed {seed}, in blocks of {OLD_BLOCK_SIZE}: {acceptance:.3f}", flush=True)
         return acceptance
 
     with ThreadPoolExecutor(TRAININGS_AT_ONCE) as pool:

@@ -13,7 +13,7 @@ from draftpod.run import paths
 from draftpod.run.completion import missing_drafter_files
 from draftpod.run.record import Run
 from draftpod.run.serving import ServingReport
-from draftpod.settings import EvalSettings, GenerationSettings, HostSettings, Settings, TargetSettings
+from draftpod.settings import GenerationSettings, HostSettings, Settings, TargetSettings
 
 
 def bench_serve(settings: Settings) -> Result:
@@ -120,7 +120,7 @@ COMMANDS = {
     "bench serve": Command(
         "Measure served speed with no drafter, the MTP head and the drafter, on RUN's held-out prompts or --prompts.",
         bench_serve,
-        (EvalSettings, ServeFlags, TargetSettings, GenerationSettings, HostSettings),
+        (settings_group("What to measure", "drafter"), ServeFlags, TargetSettings, GenerationSettings, HostSettings),
         rides_out_outages=True,
     )
 }

@@ -113,6 +113,8 @@ class EvalSettings(Frozen):
 
     drafter: str | None = None
     """Measure this drafter in place of the run's: another run, a folder or a Hugging Face name."""
+    served_block_size: int | None = Field(None, ge=2, le=64)
+    """Draft in blocks of this size, as a server can. Default: the size that it was trained at."""
 
 
 class QualitySettings(Frozen):

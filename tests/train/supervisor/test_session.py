@@ -207,6 +207,14 @@ def test_eval_takes_any_drafter_and_any_prompts(train, draftpod, toy, tmp_path, 
     assert snapshot(tmp_path) == before
 
 
+def test_eval_drafts_at_another_block_size_as_init_would(train, draftpod, tmp_path):
+    own = train(epochs=8, **SHAPE).json["acceptance_length"]
+    shorter = draftpod("eval", tmp_path / "run", served_block_size=2, json=True).json
+    expected = train("other", epochs=1, init=tmp_path / "run", block_size=2).json["acceptance_before"]
+    assert len(shorter["by_slot"]) == 1
+    assert shorter["acceptance_length"] == pytest.approx(expected) != own
+
+
 def test_eval_leaves_out_the_rows_that_the_drafter_was_trained_on(train, draftpod, answers, tmp_path):
     ours = train(epochs=4, **SHAPE).json
     on_answers = draftpod("eval", answers, drafter=tmp_path / "run", json=True).json

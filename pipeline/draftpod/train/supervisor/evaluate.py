@@ -31,7 +31,8 @@ def evaluate(run: Run, settings: Settings, machine: Machine, conversations: int 
     say("drafter", drafter.name, drafter.origin)
     if drafter.config.get("draft_vocab_size") not in (None, drafter.shape.vocab_size):
         say("drafter", "measured on the whole vocabulary", "as --init would start; it was made for a reduced one")
-    models = replace(inputs.models, drafter=drafter.shape)
+    block_size = settings.served_block_size or drafter.shape.block_size
+    models = replace(inputs.models, drafter=drafter.shape.model_copy(update={"block_size": block_size}))
     with open_workspace(machine, settings, models.files, inputs.rows_bytes + models.export_bytes) as workspace:
         corpus = inputs.load_corpus(workspace.scratch)
         if run.has_begun("train"):
