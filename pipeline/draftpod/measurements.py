@@ -10,7 +10,7 @@ from draftpod.console import say
 from draftpod.errors import UnfitHostError
 from draftpod.plan.generate import GeneratePlan
 from draftpod.plan.rates import time_and_cost
-from draftpod.plan.train import TrainPlan
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.settings import HostSettings, Precision
 
 MEASUREMENTS_VARIABLE = "POD_MEASUREMENTS_FILE"  # an entrypoint sets it for its work

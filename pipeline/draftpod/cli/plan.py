@@ -21,7 +21,8 @@ from draftpod.machine.probe import probe
 from draftpod.plan.generate import GeneratePlan, plan_generation
 from draftpod.plan.overrides import with_machine_overrides
 from draftpod.plan.reason import Reason, Reasons
-from draftpod.plan.train import TrainPlan, plan_training
+from draftpod.plan.train import plan_training
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.window import MIN_WINDOW
 from draftpod.plan.workload import TYPICAL_TOKENS, Workload
 from draftpod.settings import (

@@ -12,7 +12,6 @@ from draftpod.machine.catalog import cards_with
 from draftpod.machine.hardware import GIB, Gpus, Machine
 from draftpod.model.target.families import MAX_TARGET_GROUP
 from draftpod.plan.host_resources import (
-    HostResources,
     ResourceDemand,
     fits,
     fits_easily,
@@ -30,9 +29,10 @@ from draftpod.plan.rates import (
     estimate_training_rates,
     muon_seconds,
 )
-from draftpod.plan.reason import Reason, Reasons, set_by
+from draftpod.plan.reason import Reasons, set_by
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.workload import Workload
-from draftpod.settings import Frozen, Layout, Precision, Settings, json_keys
+from draftpod.settings import Settings
 from draftpod.settings.recipes import RECIPES
 
 USABLE_MEMORY_FRACTION = 0.96  # of a GPU's free memory; the allocator wastes the rest
@@ -40,45 +40,6 @@ MIN_SPLIT_SPEEDUP = 1.05  # it stalls whenever its two sides are out of step, wh
 TIE_RATIO = 1.005  # a tie goes to the split with fewer drafters, since the all-reduce's time is only a guess
 SUPERVISOR_RAM = GIB
 MAX_BUFFER_DEPTH = 4
-
-
-class TrainPlan(Frozen):
-    """How one node trains."""
-
-    model_config = json_keys(target_layer_ids="taps")
-
-    device: Literal["cuda", "cpu"]
-    layout: Layout
-    target_gpus: Gpus
-    drafter_gpus: Gpus
-    target_group_size: int = 1
-    """Each run of this many target GPUs shares one copy of the target."""
-    precision: Precision
-    fp8_weights: bool = False
-    """Whether an unquantized target is rounded to fp8 as it is loaded."""
-    target_as_served: bool = True
-    """Whether the target has the weights that a server will have, and computes with them at full width."""
-    kernels: Literal["tuned", "plain"]
-    target_layer_ids: tuple[int, ...]
-    pack_tokens: int
-    chunk_anchors: int
-    buffer_depth: int
-    warm_up_steps: int
-    """The steps that pass before a step's time says anything."""
-    host: HostResources
-    gpu_bytes: dict[int, int]
-    """The expected peak on each GPU."""
-    tokens_per_second: float | None
-    seconds: float | None
-    reasons: tuple[Reason, ...]
-
-    @property
-    def arrangement(self) -> Arrangement:
-        return Arrangement(self.layout, self.target_gpus, self.drafter_gpus, self.target_group_size)
-
-    def layers_of_stage(self, stage: int) -> range:
-        """Return the target's layers that this GPU of a group runs."""
-        return stage_layers(self.target_layer_ids[-1] + 1, self.target_group_size)[stage]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from draftpod.machine.scratch import scratch_folder
 from draftpod.measurements import check_rate, record_rate
 from draftpod.model.target.trainable import unserved_architecture
 from draftpod.plan.generate import GeneratePlan
-from draftpod.plan.train import TrainPlan, plan_training
+from draftpod.plan.train import plan_training
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.workload import TYPICAL_ROW
 from draftpod.retry import store_retries
 from draftpod.run import paths

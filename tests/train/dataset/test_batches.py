@@ -8,7 +8,7 @@ import pytest
 
 from draftpod.errors import UserError
 from draftpod.settings import RecipeSettings
-from draftpod.train.dataset.batches import anchor_at_random, anchor_everywhere, batches, loss_weight
+from draftpod.train.dataset.batches import anchor_at_random, anchor_evenly, anchor_everywhere, batches, loss_weight
 from draftpod.train.dataset.corpus import Corpus, Example
 from draftpod.train.recipe import learning_rate, slot_weights
 from tests.support.training import (
@@ -136,3 +136,13 @@ def test_the_recipe_is_the_papers():
     assert 0 < rates[-1] < 1e-6
     for block_size, gamma in (16, 7), (10, 5), (8, 4):
         assert slot_weights(block_size) == pytest.approx(np.exp(-(np.arange(1, block_size) - 1) / gamma))
+
+
+@pytest.mark.parametrize("length", [4, 50, 2000])
+def test_two_epochs_of_the_default_anchor_every_token_of_an_answer(length):
+    example = row(length).example
+    places = anchor_everywhere(example).anchors
+    count = RecipeSettings().anchors_among(len(places))
+    first, second = (anchor_evenly(example, count, seed=0, epoch=epoch).anchors for epoch in range(2))
+    assert len(set(first)) == count == round(0.7 * len(places))
+    assert set(first) | set(second) == set(places)

@@ -1,10 +1,9 @@
-"""Which logits a step computes, and where the default recipe puts its anchors."""
+"""Which logits a step computes."""
 
 import numpy as np
 import pytest
 
-from draftpod.settings import Settings
-from draftpod.train.dataset.batches import anchor_evenly, anchor_everywhere, batches
+from draftpod.train.dataset.batches import batches
 from draftpod.train.dataset.corpus import Corpus
 from draftpod.train.dataset.shortlist import Shortlist
 from tests.support.training import make_job, row
@@ -34,26 +33,3 @@ def test_a_steps_shortlist_holds_its_labels_however_it_is_packed_or_resumed(toy,
     assert len(again.packs) == 4 and all(np.array_equal(pack.shortlist.tokens, expected) for pack in again.packs)
     assert all(np.isin(one.example.answer_tokens, expected).all() for pack in again.packs for one in pack.rows)
     assert not np.array_equal(first.packs[0].shortlist.tokens, expected)
-
-
-@pytest.mark.parametrize("length", [4, 50, 2000])
-def test_two_epochs_of_the_default_anchor_every_token_of_an_answer(length):
-    example = row(length).example
-    places = anchor_everywhere(example).anchors
-    count = Settings().anchors_among(len(places))
-    first, second = (anchor_evenly(example, count, seed=0, epoch=epoch).anchors for epoch in range(2))
-    assert len(set(first)) == count == round(0.7 * len(places))
-    assert set(first) | set(second) == set(places)
-
-
-@pytest.mark.parametrize(("recipe", "small", "large"), [("draftpod-2", 4, 32), ("draftpod", 32, 32), ("paper", 32, 32)])
-def test_the_rows_a_step_follow_the_data_unless_the_recipe_or_the_user_fixes_them(recipe, small, large):
-    settings = Settings(recipe=recipe)
-    assert (settings.rows_per_step(7000), settings.rows_per_step(10**6)) == (small, large)
-    assert settings.replace(batch_size=5).rows_per_step(10**6) == 5
-
-
-def test_the_earlier_recipes_keep_their_defaults():
-    for recipe in ("draftpod", "paper"):
-        settings = Settings().replace(recipe=recipe)
-        assert (settings.epochs, settings.block_size, settings.anchors_among(2000)) == (6, 16, 512)

@@ -14,7 +14,8 @@ from draftpod.plan.checkpoints import CHECKPOINT_BYTES_PER_PARAMETER, checkpoint
 from draftpod.plan.generate import GeneratePlan, plan_generation
 from draftpod.plan.overrides import with_machine_overrides
 from draftpod.plan.reason import Reason, Reasons
-from draftpod.plan.train import TrainPlan, plan_training
+from draftpod.plan.train import plan_training
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.providers.types import Offer
 from draftpod.run.record import Stage
 from draftpod.settings import json_keys

@@ -13,7 +13,7 @@ from draftpod.machine.cluster import Cluster
 from draftpod.model.chat import Sampling
 from draftpod.model.drafter_shape import DrafterShape
 from draftpod.model.target.shape import activation_precision
-from draftpod.plan.train import TrainPlan
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.settings import Frozen, RecipeSettings
 from draftpod.settings.recipes import RECIPES, Recipe
 from draftpod.train.protocol.acceptance import samples_drafts

@@ -11,7 +11,8 @@ from draftpod.machine.cluster import Cluster
 from draftpod.machine.probe import refresh_gpu_memory
 from draftpod.plan.rates import Rates, chunk_efficiency
 from draftpod.plan.reason import print_reasons
-from draftpod.plan.train import PlanFeedback, TrainPlan, plan_training
+from draftpod.plan.train import PlanFeedback, plan_training
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.workload import Workload
 from draftpod.train.protocol.events import Event, Timed
 from draftpod.train.protocol.job import Fp8RefusedError, WorkerJob

@@ -17,7 +17,7 @@ from draftpod.model.drafter_shape import DrafterShape
 from draftpod.model.files import find_model
 from draftpod.model.target.trainable import trainable_target
 from draftpod.plan.rates import flops_per_token
-from draftpod.plan.train import TrainPlan
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.workload import TYPICAL_ROW, TYPICAL_TOKENS, Workload
 from draftpod.settings import Frozen, RecipeSettings, Settings
 from draftpod.settings.recipes import RECIPES

@@ -11,7 +11,8 @@ from draftpod.machine.hardware import Machine
 from draftpod.model.chat import Sampling
 from draftpod.model.pretrained_drafter import PretrainedDrafter
 from draftpod.model.tensor_shapes import fetch_for_training
-from draftpod.plan.train import PlanFeedback, TrainPlan
+from draftpod.plan.train import PlanFeedback
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.run.record import Run
 from draftpod.settings import RecipeSettings, Settings, TrainPlacement
 from draftpod.train.dataset.corpus import MAX_HELD_OUT, Corpus

@@ -19,7 +19,7 @@ from draftpod.model.pretrained_drafter import absolute_location, fetch_export, p
 from draftpod.model.speculation import Speculation
 from draftpod.plan.checkpoints import CHECKPOINT_BYTES_PER_PARAMETER
 from draftpod.plan.server.serving import ServeCommand, serving_spec
-from draftpod.plan.train import TrainPlan
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.plan.workload import Workload
 from draftpod.retry import retry_through_outage
 from draftpod.run import paths

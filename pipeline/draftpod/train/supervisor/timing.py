@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from draftpod.console import Progress
-from draftpod.plan.train import TrainPlan
+from draftpod.plan.train_plan import TrainPlan
 from draftpod.train.protocol.events import Profiled, Ready, Stepped
 from draftpod.train.protocol.job import WorkerJob
 from draftpod.train.supervisor.attempts import Attempts
