@@ -46,8 +46,20 @@ class SimulatedServer:
                 ended.set()
 
 
-def measured(monkeypatch, prompts, streams, slots):
-    server = SimulatedServer(slots)
+class CompilingServer(SimulatedServer):
+    """Stalls at the first prompt whose length is a multiple of 16, as Triton's kernels do."""
+
+    has_compiled = False
+
+    async def answer(self, request):
+        if len(request.prompt) % 16 == 0 and not self.has_compiled:
+            self.has_compiled = True
+            self.now += 3
+        return await super().answer(request)
+
+
+def measured(monkeypatch, prompts, streams, slots, kind=SimulatedServer):
+    server = kind(slots)
     monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=lambda: server.now))
 
     async def measure():
@@ -67,3 +79,8 @@ def test_one_long_answer_among_short_ones_leaves_no_idle_tail_in_the_rate(monkey
 
 def test_requests_beyond_those_that_the_server_runs_do_not_raise_its_rate(monkeypatch):
     assert measured(monkeypatch, [[1000]], streams=32, slots=11).tokens_per_second == pytest.approx(11 * 10)
+
+
+def test_a_kernel_that_a_later_prompt_first_needs_does_not_lower_the_rate(monkeypatch):
+    prompts = [[5] * length for length in range(10, 100)]
+    assert measured(monkeypatch, prompts, 1, 48, CompilingServer).tokens_per_second == pytest.approx(10)

@@ -12,7 +12,8 @@ from draftpod.generate.engines.sglang_client import SglangAnswer, SglangEngine
 from draftpod.machine.hardware import Gpus
 
 MAX_ANSWER_TOKENS = 1024  # a measurement lasts until its longest answer has ended
-WARM_UP_TOKENS = 16
+WARM_UP_TOKENS = range(2, 18)
+EXTRA_WARM_UP_REQUESTS = 32
 Item = TypeVar("Item")
 
 
@@ -40,7 +41,14 @@ async def measure_load(
         return Request(prompt, min(limit, max_new_tokens, engine.context - len(prompt)), seed=(0,))
 
     queue = itertools.cycle(prompts)
-    await run_together(engine.answer(request(next(queue), WARM_UP_TOKENS)) for _ in range(streams))
+    warm_up_limits = itertools.islice(itertools.cycle(WARM_UP_TOKENS), streams + EXTRA_WARM_UP_REQUESTS)
+
+    async def warm_up() -> None:
+        """Send short answers that end at different times: a server compiles kernels for each new length and batch."""
+        for limit in warm_up_limits:
+            await engine.answer(request(next(queue), limit))
+
+    await run_together(warm_up() for _ in range(streams))
     measured: list[tuple[SglangAnswer, float]] = []
     deadline = time.monotonic() + seconds
     streams_measuring = streams
