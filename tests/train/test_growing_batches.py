@@ -24,6 +24,6 @@ def test_a_grown_run_takes_the_batch_size_of_its_new_rows(draftpod, toy, tmp_pat
     draftpod("run", run, model=toy(), prompts=write_prompts(tmp_path, 24), limit=8, **SMALL)
     assert sizes == [2] * 8
     draftpod("run", run, limit=24)
-    assert sizes == [2] * 8 + [4] * 9  # two epochs of the 16 new rows, and a step for the old
+    assert sizes == [2] * 8 + [4] * 9  # 34 more rows: twice the 16 new, and a quarter of the 8 old
     draftpod("run", run, epochs=3)
     assert sum(sizes) == 3 * 24

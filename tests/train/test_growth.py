@@ -52,7 +52,9 @@ def test_a_run_grows_by_its_limit_and_by_added_prompts(draftpod, toy, tmp_path, 
     answered, first_held_out = snapshot(run / "data"), seen["held_out"][-1]
     assert pilot["steps"] == 4
 
-    assert draftpod("run", run, limit=100, json=True).json["steps"] == 15  # two epochs of 20 new rows, and 2 more
+    assert (
+        draftpod("run", run, limit=100, json=True).json["steps"] == 15
+    )  # 42 more rows: twice the 20 new, and a quarter of the 8 old
     assert answered.items() < snapshot(run / "data").items() and len(stored_rows(run)) == 31
     old_rows = set().union(*(seen["steps"][step] for step in range(4)))
     catching_up = Counter(key for step in range(4, 9) for key in seen["steps"][step])

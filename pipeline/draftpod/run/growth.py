@@ -73,8 +73,8 @@ def _reopen(run: Run) -> None:
 
 
 def min_rows_after_growth(old_rows: float, new_rows: float, epochs: int) -> float:
-    """Return how many rows a grown run trains on at least: the new ones' epochs, and some more for the old ones.
+    """Return how many rows a grown run's further steps take at least, from the old and the new together.
 
-    Without those it ends worse than a run that had all rows at first, since its early steps had fewer to learn from.
+    With only as many as the new rows' epochs, it ends worse than a run that had all rows at first.
     """
     return epochs * new_rows + REPLAYED_SHARE * min(old_rows, new_rows)

@@ -32,10 +32,14 @@ def given(pod):
     return int(pod.variables["DRAFTPOD_LIMIT"]), int(pod.variables["DRAFTPOD_EPOCHS"])
 
 
-def store_as_a_pod_would(world, model, limit, epochs, tmp_path):
+def tokens_of(stage, plan):
+    return int(next(line for line in plan if line.startswith(stage)).split()[1].replace(",", ""))
+
+
+def store_as_a_pod_would(world, model, limit, epochs, tmp_path, **training):
     fingerprint = Prompts.open(Source(PROMPTS), Settings(limit=limit), tmp_path, None, None).fingerprint
     generate = {"settings": {"limit": limit, "prompts": PROMPTS}, "identity": {"input": fingerprint}}
-    train = {"settings": {"epochs": epochs}, "identity": {"data": "rows"}}
+    train = {"settings": {"epochs": epochs} | training, "identity": {"data": "rows"}}
     world.put(
         "run.json",
         json.dumps({"model": find_model(str(model)).record.model_dump(), "generate": generate, "train": train}),
@@ -138,12 +142,37 @@ def test_a_growth_pays_for_the_steps_that_an_early_end_left_out(sized, world, mo
         world.put("checkpoints/course.json", json.dumps({"steps": last_step, "wind_down": wind_down}))
         world.put(f"checkpoints/step-{last_step:08}/manifest.json", "{}")
         plan = sized(limit=2000, max_cost=10**4, dry_run=True, json=True).json["plan"]
-        return int(next(line for line in plan if line.startswith("train")).split()[1].replace(",", ""))
+        return tokens_of("train", plan)
 
     sized(limit=1000)
     store_as_a_pod_would(world, model, 1000, 2, tmp_path)
     epochs_after_whole_pilot = 2 * 0.5 + 0.25 * 0.5
     assert training_tokens(20) / training_tokens(100) == pytest.approx(2 * 0.9 / epochs_after_whole_pilot, rel=0.01)
+
+
+def test_a_higher_budget_pays_for_the_rows_that_a_growth_replays(sized, world, model, tmp_path):
+    def left_over(budget):
+        planned = sized(budget=budget, dry_run=True, json=True).json
+        return 0.8 * (budget - planned["spent"]) - planned["offer"]["dollars"]
+
+    sized(budget=16)
+    store_as_a_pod_would(world, model, *given(world.rented[0]), tmp_path)
+    world.put("checkpoints/course.json", json.dumps({"steps": 10}))
+    world.put("checkpoints/step-00000010/manifest.json", "{}")
+    assert left_over(18) == pytest.approx(left_over(32), abs=0.01)  # the first replays fewer rows
+
+
+@pytest.mark.parametrize(("timed_epochs", "asked", "added_epochs"), [(1, None, 0.5), (4, None, 2), (1, 3, 2.5)])
+def test_a_timed_runs_growth_is_priced_at_the_epochs_that_it_trains(
+    sized, world, model, tmp_path, timed_epochs, asked, added_epochs
+):
+    sized(limit=1000)
+    store_as_a_pod_would(world, model, 1000, timed_epochs, tmp_path, train_hours=1)
+    world.put("checkpoints/course.json", json.dumps({"steps": 10}))
+    world.put("checkpoints/step-00000010/manifest.json", "{}")
+    plan = sized(limit=2000, epochs=asked, max_cost=10**4, dry_run=True, json=True).json["plan"]
+    generated, trained = (tokens_of(stage, plan) for stage in ("generate", "train"))
+    assert trained / (2 * generated) == pytest.approx(added_epochs, rel=0.05)  # it generates half of the rows
 
 
 def test_a_pilot_that_finished_while_nobody_followed_it_grows_at_the_next_launch(sized, world, model, tmp_path):

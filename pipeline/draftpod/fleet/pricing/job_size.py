@@ -117,11 +117,8 @@ class JobSize:
         progress = status and status.progress
         is_growing = self.share_before_growth > 0 and growths_trained_on(run) < self.growths
         if is_growing:
-            epochs = 1 if self.settings.train_hours else min(self.settings.epochs, MAX_EPOCHS)
-            old_share = self.share_before_growth
-            added_epochs = epochs - min(epochs, epochs_trained(run)) * old_share
-            added_epochs = max(added_epochs, min_rows_after_growth(old_share, 1 - old_share, epochs))
-            job = replace(job, share_generated=old_share, epochs_left=added_epochs, resumes_training=True)
+            added = self._epochs_after_growth(run)
+            job = replace(job, share_generated=self.share_before_growth, epochs_left=added, resumes_training=True)
         if not (status and progress and is_growth_stored) or not 0 <= progress.done <= progress.total > 0:
             return job
         share = progress.done / progress.total
@@ -142,6 +139,15 @@ class JobSize:
         mean_row = data.mean_prompt + tokens
         resized = replace(data, answer_tokens=rows * tokens, epoch_tokens=rows * mean_row, mean_row=mean_row)
         return replace(self, data=resized)
+
+    def _epochs_after_growth(self, run: Run) -> float:
+        """Work out the epochs of all rows that a growth adds. The last epoch of a timed run counts as whole."""
+        epochs = min(self.settings.epochs, MAX_EPOCHS)
+        old_share = self.share_before_growth
+        as_if_from_the_start = epochs - min(epochs, epochs_trained(run)) * old_share
+        if self.settings.train_hours and epochs <= stored_epochs(run):
+            return as_if_from_the_start
+        return max(as_if_from_the_start, min_rows_after_growth(old_share, 1 - old_share, epochs))
 
     def _epochs_left(self, run: Run, status: StatusDocument, share: float) -> float | None:
         """Work out the epochs to go. The status counts steps of the stored epochs, which --train-hours cuts short."""

@@ -15,6 +15,7 @@ from draftpod.fleet.budget import RELEASE_SECONDS
 from draftpod.fleet.pricing.job_size import JobSize
 from draftpod.fleet.pricing.quote import HOURS_PER_WEEK, Quote
 from draftpod.plan.reason import Reason
+from draftpod.run.growth import REPLAYED_SHARE
 from draftpod.settings import RecipeSettings
 
 TRAINING_PER_GENERATION = 5
@@ -51,14 +52,15 @@ class PaidFor:
 
 def size_for(job: JobSize, quote: Quote, money: float, epochs: int | None, paid: PaidFor) -> Size:
     """Apply the rule to a job that takes all prompts. `epochs` fixes them."""
-    hours = min(
+    affordable = min(
         (money - quote.upfront) / quote.hourly - quote.startup_hours - RELEASE_SECONDS / 3600,
         (job.settings.deadline or HOURS_PER_WEEK) - quote.startup_hours,
     )
     generation = job.answer_tokens / quote.rates["generate"].tokens_per_second / 3600 if job.answer_tokens else 0
     epoch = job.epoch_tokens / quote.rates["train"].tokens_per_second / 3600
     share_paid = min(1, paid.prompts / job.data.prompts) if job.data.prompts else 0
-    hours = max(0, hours) + share_paid * (generation + paid.epochs_trained * epoch)
+    affordable = max(0, affordable)
+    hours = affordable + share_paid * (generation + paid.epochs_trained * epoch)
     if not epochs:
         best = round(TRAINING_PER_GENERATION * generation / epoch)
         default = RecipeSettings(recipe=job.settings.recipe).epochs
@@ -67,6 +69,10 @@ def size_for(job: JobSize, quote: Quote, money: float, epochs: int | None, paid:
         epochs = max(while_prompts_last, min(on_all_prompts, MAX_EPOCHS))
     whole_job = generation + epochs * epoch
     share = min(1, hours / whole_job)
+    if share_paid and paid.epochs_trained:  # a growth also replays a share of the new rows or of the old, the fewer
+        replay = REPLAYED_SHARE * epoch
+        added = max(affordable / (whole_job + replay), (affordable - share_paid * replay) / whole_job)
+        share = min(share, share_paid + added)
     return Size(share, epochs, share * whole_job)
 
 
