@@ -59,5 +59,6 @@ def test_the_packed_target_equals_rows_alone_in_bf16_and_in_fp8(tmp_path, family
         for everywhere, at_starts in cosines_with_one_compilation(tuned, expected):
             assert min(everywhere.median(), at_starts.median()) > 0.995
     quantize_layers(tuned)
-    for everywhere, _ in cosines_with_one_compilation(tuned, expected):  # the starts are too few for a median here
+    for everywhere, at_starts in cosines_with_one_compilation(tuned, expected):
         assert everywhere.median() > 0.98
+        assert at_starts.median() > 0.98 or quantization is MXFP4_EXPERTS  # where a third are tipped, so few say little

@@ -21,6 +21,7 @@ def piece_sizes(work: Workload, settings: Settings, on_gpu: bool, tuned: bool) -
     max_slots = TUNED_SLOTS if tuned else PLAIN_SLOTS
     chunk_anchors = settings.chunk_anchors or min(max_slots // block_size, pack_tokens, step_anchors)
 
+    # As if the rows had no prompts, so that no pack has more.
     pack_anchors = math.ceil(pack_tokens / work.mean_row * settings.anchors_among(work.mean_row))
     whole_pack = min(pack_anchors, pack_tokens, step_anchors)
     if tuned and not settings.chunk_anchors and TUNED_SLOTS < whole_pack * block_size <= MAX_WHOLE_PACK_SLOTS:

@@ -26,14 +26,14 @@ NETWORK = 10e9
 
 
 class Rates(Frozen):
-    """Row tokens a second, for a GPU that does nothing else and has room for the largest chunks."""
+    """Row tokens a second, for a GPU that does nothing else and has room for chunks of TUNED_SLOTS."""
 
     target: float
     drafter: float
 
 
 def chunk_efficiency(slots: int) -> float:
-    """Return the drafter's speed in chunks of this size, as a fraction of that in the largest."""
+    """Return the drafter's speed in chunks of this size, relative to that in chunks of TUNED_SLOTS."""
     return (1 + CHUNK_OVERHEAD_SLOTS / TUNED_SLOTS) / (1 + CHUNK_OVERHEAD_SLOTS / slots)
 
 

@@ -190,9 +190,10 @@ def _worst_means(cosines: Tensor, pack: Pack) -> Tensor:
 
 def _gradient_cosine(tuned: DrafterStep, plain: DrafterStep, pack: Pack, states: Tensor) -> float:
     """Returns the worst cosine over the drafter's matrices, in which a difference in length counts too."""
-    # On its own rows a trained drafter's gradient all but vanishes, and rounding is most of what is left. Given the
-    # states of other tokens, it has as much to learn as a new one.
-    states = states.roll(len(states) // 2, dims=0)
+    if tuned.backend.in_fp8:
+        # On its own rows a trained drafter's gradient all but vanishes, and fp8's rounding is most of what is left.
+        # Given the states of other tokens, it has as much to learn as a new one.
+        states = states.roll(len(states) // 2, dims=0)
 
     def gradients(step: DrafterStep) -> list[Tensor]:
         # LK's gradient jumps where a draft's probability crosses the target's, so rounding alone would move it.
