@@ -89,6 +89,15 @@ def test_waiting_lasts_one_staleness_period(tmp_path, monkeypatch, goes_stale):
     assert 100 < sum(waited) < 140
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_only_a_start_that_has_not_waited_is_told_to_wait(tmp_path, monkeypatch, wait):
+    monkeypatch.setattr(lease, "WAIT_MARGIN_SECONDS", -claims.STALE_SECONDS)
+    plant(tmp_path, foreign_claim())
+    with pytest.raises(HeldError, match="End that one first") as refusal, hold(tmp_path, wait=wait):
+        pass
+    assert ("--wait" in str(refusal.value)) != wait
+
+
 def test_of_writers_that_all_find_the_run_free_exactly_one_gets_it(tmp_path, monkeypatch):
     all_looked, decided, has_claimed = threading.Barrier(4), threading.Barrier(4), threading.local()
 

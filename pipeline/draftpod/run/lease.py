@@ -25,6 +25,7 @@ from draftpod.store.folder import FolderStore
 
 POLL_SECONDS = 2.0
 BACK_OFF_SECONDS = 0.5
+WAIT_MARGIN_SECONDS = 15.0  # a last heartbeat may still be under way, and S3 tells the time only in whole seconds
 
 
 class Lease:
@@ -104,16 +105,19 @@ def wait_for_lease(store: Store, shard: Shard, wait: bool, identity: str | None 
 
     This writes nothing, so it can come before the checks that take long.
     """
-    wait_seconds = claims.STALE_SECONDS + claims.BEAT_SECONDS if wait else 0
+    wait_seconds = claims.STALE_SECONDS + WAIT_MARGIN_SECONDS if wait else 0
     deadline = time.monotonic() + wait_seconds
     has_said = False
     while conflicts := _conflicting_writers(read_writers(store), shard, identity):
         if time.monotonic() >= deadline:
             why = "" if conflicts[0].shard.overlaps(shard) else ", with another model, input or settings"
-            raise HeldError(
-                f"{store.url} is being written by {conflicts[0]}{why}. End that one first. If it is gone already, "
-                f"start again once its heartbeat is {claims.STALE_SECONDS:.0f} s old, or pass --wait."
-            )
+            message = f"{store.url} is being written by {conflicts[0]}{why}. End that one first."
+            if not wait:
+                message += (
+                    f" If it is gone already, start again once its heartbeat is {claims.STALE_SECONDS:.0f} s old, "
+                    "or pass --wait."
+                )
+            raise HeldError(message)
         if not has_said:
             say("writer", f"waiting up to {duration(wait_seconds)}", f"for {conflicts[0]}")
             has_said = True
