@@ -85,7 +85,7 @@ def test_training_that_is_stopped_ends_with_the_same_drafter(pods):
     checkpoints = pods.bucket.objects.filter(Prefix="broken/checkpoints/")
     wait_for(lambda: any(entry.key.endswith("manifest.json") for entry in checkpoints), first)
     stop(first)
-    assert not pods.objects("broken/drafter/")
+    assert not pods.objects("broken/done/train.json")
 
     assert re.search(r"resuming at step [1-9]", pods.run("train:cpu", run=run))
     (ours,), (theirs,) = (pods.objects(f"{name}/drafter/model.safetensors").values() for name in ("broken", "straight"))
