@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.verdict import verdict
 from draftpod.errors import DraftpodError
-from draftpod.generate.engines.sglang_server import RANDOM_WEIGHTS
+from draftpod.generate.engines.sglang_server import RANDOM_WEIGHTS, loopback_env
 from draftpod.machine.child import Child, python_module
 from draftpod.model.drafter_shape import DrafterShape
 from draftpod.model.files import ModelFiles, find_model
@@ -43,7 +43,6 @@ from tests.support.minio import free_port
 ROUTES = ("sglang", "sglang-fp8", "sglang-states", "transformers", "packed")
 ROWS_PER_PACK = 4
 PREFILL_ONLY = ["--disable-radix-cache", "--disable-decode-cuda-graph", "--max-running-requests", "16"]
-LOOPBACK_ENV = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 Rate = tuple[str, float]
 
 
@@ -79,7 +78,8 @@ def sglang_server(model: ModelFiles, flags: list[str]) -> Iterator[str]:
     with TemporaryDirectory() as folder:
         write_config_for_sglang(model, Path(folder))
         arguments = ["--model-path", folder, "--port", str(port), *RANDOM_WEIGHTS, *PREFILL_ONLY, *flags]
-        with Child(python_module("sglang.launch_server", *arguments), Path(folder, "log"), LOOPBACK_ENV) as server:
+        command = python_module("sglang.launch_server", *arguments)
+        with Child(command, Path(folder, "log"), loopback_env(Path(folder))) as server:
             try:
                 while not is_ready(url):
                     if server.exit_code is not None:

@@ -3,7 +3,7 @@
 SGLANG := .tools/sglang
 MINIO := $(or $(shell command -v minio),.tools/minio/bin/minio)
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-# One of SGLang's internal ports binds every interface, so its suite gets a network that has only loopback.
+# Started as a user would, SGLang binds one port on every interface, so its suite gets a network that has only loopback.
 LOOPBACK_ONLY := unshare $(if $(filter 0,$(shell id -u)),-n,-rn) sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: test-sglang test-install

@@ -11,7 +11,7 @@ import pytest
 from draftpod.generate.engines.base import Request
 from draftpod.generate.engines.load import run_together
 from draftpod.generate.engines.sglang_client import SglangEngine, is_listening, open_session
-from draftpod.generate.engines.sglang_server import LOOPBACK, RANDOM_WEIGHTS, _free_ports
+from draftpod.generate.engines.sglang_server import LOOPBACK, RANDOM_WEIGHTS, _free_ports, loopback_env
 from draftpod.machine.child import Child
 from draftpod.machine.probe import probe
 from draftpod.model.drafter_config import drafter_config
@@ -62,7 +62,7 @@ def test_the_cards_command_starts_and_runs_as_many_requests_as_it_says(tmp_path,
             requests = [Request([index + 1] * 256, ANSWER_TOKENS, (0,)) for index in range(promised)]
             await run_together(map(engine.answer, requests))
 
-    with Child([sys.executable, *words], log, {"SGLANG_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}) as server:
+    with Child([sys.executable, *words], log, loopback_env(tmp_path)) as server:
         asyncio.run(overfill(server))
     running = re.findall(r"Decode batch.*?#running-req: (\d+)", log.read_text())
     kv_tokens = int(re.search(r"max_total_num_tokens=(\d+)", log.read_text())[1])

@@ -4,6 +4,7 @@ import io
 import json
 import signal
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -50,11 +51,13 @@ def test_generate_fills_a_run_in_s3_and_train_finishes_from_it(bucket, tmp_path)
     assert evaluated["acceptance_length"] == pytest.approx(trained["acceptance_length"], rel=0.05)
 
 
-def test_no_server_outlives_a_draftpod_that_is_killed_outright(tmp_path):
+def test_a_server_listens_on_loopback_alone_and_ends_with_a_draftpod_that_is_killed_outright(tmp_path):
     run, settings = tmp_path / "run", {"model": MODEL, "prompts": write_prompts(tmp_path, 500), "scratch": tmp_path}
     with Watched(tmp_path / "log", "generate", run, engine="sglang", streams=4, **settings) as generation:
         assert generation.watch(until=(run / "status.json").exists) is None, generation.output
-        assert generation.started_sglang and generation.survivors()
+        assert generation.started_sglang
+        sockets = [socket for process in generation.survivors() for socket in process.net_connections("tcp")]
+        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         generation.process.send_signal(signal.SIGKILL)
         assert generation.survivors(after_seconds=15) == []
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 
@@ -66,9 +67,6 @@ class ServerLauncher:
         self._model = str(workspace.model_folder())
         self._drafter = str(drafter) if drafter else None
         self._env = {
-            "SGLANG_HOST_IP": LOOPBACK,
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
             **nccl_env(workspace.machine),
             **host.variables(host.loaders),
             **workspace.kernel_cache_env(),
@@ -111,7 +109,8 @@ class ServerLauncher:
             began = time.monotonic()
             oom_kills = oom_kill_count()
             port, nccl_port = _free_ports(2)
-            child = process.enter_context(self._spawn(name, args, gpus, port, nccl_port))
+            rendezvous = Path(process.enter_context(TemporaryDirectory()))
+            child = process.enter_context(self._spawn(name, args, gpus, port, nccl_port, rendezvous))
             try:
                 async with asyncio.timeout(START_SECONDS):
                     engine = await self._await_answer(child, f"http://{LOOPBACK}:{port}", nccl_port, args)
@@ -146,12 +145,11 @@ class ServerLauncher:
             raise EngineError(f"failed its first request: {error}") from None
         return engine
 
-    def _spawn(self, name: str, args: ServerArgs, gpus: Gpus, port: int, nccl_port: int) -> Child:
+    def _spawn(self, name: str, args: ServerArgs, gpus: Gpus, port: int, nccl_port: int, rendezvous: Path) -> Child:
         machine = self._workspace.machine
         arguments = args.across(len(gpus), machine.peer_to_peer).command_line(self._model, self._drafter)
-        # Left alone, servers that start together race for the NCCL port.
         arguments += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(nccl_port)]
-        env = self._env | machine.visible_devices_env(gpus)
+        env = self._env | machine.visible_devices_env(gpus) | loopback_env(rendezvous)
         if not self._workspace.needs_weights:
             arguments += RANDOM_WEIGHTS
             if args.speculative_num_draft_tokens:  # random drafts would never be accepted
@@ -160,6 +158,17 @@ class ServerLauncher:
                 say("server", f"acceptance length {acceptance_length:.2f}", "simulated, since the weights are random")
         log = self._workspace.scratch / f"{name.replace(' ', '-')}.log"
         return Child(python_module("sglang.launch_server", *arguments), log, env)
+
+
+def loopback_env(rendezvous: Path) -> dict[str, str]:
+    """Return the variables that keep one start of a server off the network. Its ranks meet in the given folder."""
+    return {
+        "SGLANG_HOST_IP": LOOPBACK,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        # SGLang's own store would listen at the NCCL port on every interface, and it has no password.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{rendezvous}/store",
+    }
 
 
 def _free_ports(count: int) -> list[int]:
