@@ -148,6 +148,7 @@ class ServerLauncher:
     def _spawn(self, name: str, args: ServerArgs, gpus: Gpus, port: int, nccl_port: int, rendezvous: Path) -> Child:
         machine = self._workspace.machine
         arguments = args.across(len(gpus), machine.peer_to_peer).command_line(self._model, self._drafter)
+        # Nothing binds the NCCL port, but the server reports it, which is how `is_listening` knows ours.
         arguments += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(nccl_port)]
         env = self._env | machine.visible_devices_env(gpus) | loopback_env(rendezvous)
         if not self._workspace.needs_weights:
