@@ -88,10 +88,14 @@ def activate(experts: Any, gate_and_up: Tensor, expert_ids: Tensor) -> Tensor:
 def combine(
     experts: Any, residual: Tensor, outputs: Tensor, expert_ids: Tensor, places: Tensor, weights: Tensor
 ) -> Tensor:
-    by_token = outputs[places].float()
-    if experts.has_bias:
-        by_token = by_token + experts.down_proj_bias[expert_ids[places]]
-    return residual + (by_token * weights[..., None]).sum(1).to(residual.dtype)
+    total = residual.float()
+    # As a sum over a dimension, this would compile to a reduction that takes three times as long.
+    for place, weight in zip(places.unbind(1), weights.unbind(1), strict=True):
+        output = outputs[place].float()
+        if experts.has_bias:
+            output = output + experts.down_proj_bias[expert_ids[place]]
+        total = total + output * weight[:, None]
+    return total.to(residual.dtype)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
