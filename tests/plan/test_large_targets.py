@@ -99,6 +99,35 @@ def test_fp8_has_room_for_the_tenth_of_the_layers_that_may_stay_in_bf16():
     assert running_bytes("fp8") / running_bytes("bf16") == pytest.approx(0.9 / 2 + 0.1)
 
 
+@pytest.mark.parametrize(
+    ("name", "measured_rate", "measured_gibibytes"),
+    [
+        ("qwen3.6-35b-a3b", 27_642, 84.4),
+        ("qwen3.6-27b-fp8", 8402, 95.3),
+        ("qwen3.6-27b-nvfp4", 8337, 85.1),
+    ],
+)
+def test_the_plan_is_near_what_an_h200_measured(draftpod, name, measured_rate, measured_gibibytes):
+    plan = draftpod("plan", "train", model=shared(f"models/{name}"), gpus="1xH200", recipe="paper", json=True).json
+    assert plan["tokens_per_second"] == pytest.approx(measured_rate, rel=0.02)
+    assert plan["gpu_bytes"]["0"] == pytest.approx(measured_gibibytes * GIB, rel=0.02)
+
+
+def test_a_faster_card_does_not_hurry_a_target_that_waits_for_the_host():
+    work = workload(json.loads((shared("models/qwen3.6-35b-a3b") / "config.json").read_text()))
+    h200, b200 = (estimate_training_rates(hypothetical_machine(card).gpus[0], work, "fp8") for card in ("H200", "B200"))
+    assert b200.target == h200.target < 60_000
+    assert b200.drafter > 2 * h200.drafter
+
+
+def test_quantized_experts_slow_the_target():
+    config = json.loads((shared("models/gpt-oss-120b") / "config.json").read_text())
+    unquantized = {key: value for key, value in config.items() if key != "quantization_config"}
+    gpu = hypothetical_machine("1xH200").gpus[0]
+    as_shipped, in_bf16 = (estimate_training_rates(gpu, workload(one), "fp8") for one in (config, unquantized))
+    assert as_shipped.target < 0.8 * in_bf16.target
+
+
 def test_fp8_does_not_speed_up_experts():
     def gain(config):
         gpu = hypothetical_machine("1xH200").gpus[0]

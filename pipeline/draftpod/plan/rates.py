@@ -11,9 +11,14 @@ from draftpod.settings import Frozen, Precision
 
 # What training reaches on an H200. The figure for fp32 is only the ratio of the cards' peaks.
 BF16_PEAK_UTILIZATION: dict[Precision, float] = {"fp8": 0.9, "bf16": 0.57, "fp16": 0.57, "fp32": 0.05}
+MEASURED_HIDDEN_SIZE = 5120  # of the model that reaches them
+HIDDEN_SIZE_OVERHEAD = 1200  # the work around a matmul takes as long as this many more of its channels
+SPARSE_LAYER_LAUNCH_SECONDS = 3.5e-3  # in which the host queues the kernels of one layer with experts
+DEQUANTIZING_BYTES_PER_WEIGHT = 3  # its code is read, and its value written
 DFLASH2_EFFICIENCY = 0.9  # its convolutions and selector work outside the matmuls counted here
 SHORTLIST_EFFICIENCY = 0.94  # the work that a slot has outside the matmuls stays, while most of the head's go
 MUON_MATMULS = 11  # of a matrix by a square of its shorter side: two in each of five iterations, and smaller ones
+PACK_TOKENS = 8192  # on a GPU, unless a row is longer
 TUNED_SLOTS = 32768  # in a chunk of the tuned path, where memory allows
 CHUNK_OVERHEAD_SLOTS = 700  # each chunk casts the weights and adds a gradient, which takes as long as these
 UNKNOWN_CARD = Card(mebibytes=1, capability=(0, 0), teraflops=100, gigabytes_per_second=600, nvswitch=False)
@@ -57,13 +62,15 @@ def flops_per_token(work: Workload) -> tuple[float, float]:
 def estimate_training_rates(gpu: Gpu, work: Workload, precision: Precision) -> Rates:
     """Estimate one GPU's rates from its peak FLOPs, at the utilization that an H200 measures."""
     card, share = card_and_share(gpu)
-    peak = card.teraflops * 1e12 * share
+    peak = card.teraflops * 1e12 * share * _width_efficiency(work.target.hidden_size)
     matmul_rate = peak * BF16_PEAK_UTILIZATION[precision]
     full_width_rate = peak * BF16_PEAK_UTILIZATION[activation_precision(precision)]
     target_flops, drafter_flops = flops_per_token(work)
     expert_flops = 2 * work.target.active_expert_parameters(work.target_layer_ids[-1] + 1)
     full_width_flops = expert_flops + _long_row_attention_flops(work)  # neither ever runs in fp8
     target_seconds = (target_flops - expert_flops) / matmul_rate + full_width_flops / full_width_rate
+    target_seconds += _dequantizing_bytes_per_token(work) / (card.gigabytes_per_second * 1e9 * share)
+    target_seconds = max(target_seconds, _launch_seconds_per_token(work))
     efficiency = DFLASH2_EFFICIENCY if work.drafter.convolution else 1
     if work.uses_shortlist:
         efficiency *= SHORTLIST_EFFICIENCY
@@ -75,6 +82,27 @@ def muon_seconds(gpu: Gpu, drafter: DrafterShape) -> float:
     card, share = card_and_share(gpu)
     flops = MUON_MATMULS * 2 * drafter.matrix_parameters * drafter.hidden_size
     return flops / (card.teraflops * 1e12 * share * BF16_PEAK_UTILIZATION["bf16"])
+
+
+def _width_efficiency(hidden_size: int) -> float:
+    """Return the share of the measured utilization that a narrower model keeps."""
+    return min(1, (1 + HIDDEN_SIZE_OVERHEAD / MEASURED_HIDDEN_SIZE) / (1 + HIDDEN_SIZE_OVERHEAD / hidden_size))
+
+
+def _dequantizing_bytes_per_token(work: Workload) -> float:
+    """Count the memory traffic of dequantizing every expert for each pack, though a token is routed to few."""
+    target = work.target
+    if not target.experts or not target.quantized:
+        return 0
+    weights = target.expert_parameters(work.target_layer_ids[-1] + 1)
+    return DEQUANTIZING_BYTES_PER_WEIGHT * weights / PACK_TOKENS
+
+
+def _launch_seconds_per_token(work: Workload) -> float:
+    """Estimate the host's time for a target with experts, whose kernels are so short that the GPU waits for them."""
+    experts = work.target.experts
+    layers = sum(layer <= work.target_layer_ids[-1] for layer in experts.layers) if experts else 0
+    return layers * SPARSE_LAYER_LAUNCH_SECONDS / PACK_TOKENS
 
 
 def _long_row_attention_flops(work: Workload) -> float:

@@ -20,9 +20,10 @@ from draftpod.plan.host_resources import (
 )
 from draftpod.plan.layout import Arrangement, arrangements, stage_layers, tokens_per_second
 from draftpod.plan.memory import COMPILER_RAM, Footprint
-from draftpod.plan.piece_sizes import PACK_TOKENS, piece_sizes
+from draftpod.plan.piece_sizes import piece_sizes
 from draftpod.plan.precision import training_precision
 from draftpod.plan.rates import (
+    PACK_TOKENS,
     Rates,
     add_forecast,
     chunk_efficiency,

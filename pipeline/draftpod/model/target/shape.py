@@ -160,13 +160,17 @@ class TargetShape(Frozen):
         if not self.experts:
             return total
         layers = self.layers if layers is None else layers
-        return total - self._module_parameters(layers)[EXPERTS] + self.active_expert_parameters(layers)
+        return total - self.expert_parameters(layers) + self.active_expert_parameters(layers)
+
+    def expert_parameters(self, layers: int) -> int:
+        """Count the weights of all routed experts in the first `layers` layers."""
+        return self._module_parameters(layers)[EXPERTS]
 
     def active_expert_parameters(self, layers: int) -> int:
         """Count the weights of the experts that one token is routed to in the first `layers` layers."""
         if not self.experts:
             return 0
-        return self._module_parameters(layers)[EXPERTS] * self.experts.per_token // self.experts.count
+        return self.expert_parameters(layers) * self.experts.per_token // self.experts.count
 
     def weight_bytes(self, precision: Precision | None = None) -> int:
         """Return the bytes of the weights as served at this precision, by default the checkpoint's own.
