@@ -32,6 +32,10 @@ def peer_drafter(shape: DrafterShape, device: torch.device) -> Any:
     sys.modules["speculators.train.data"] = MagicMock()  # its data loader, which needs many more packages
     from speculators import DFlashDraftModel, DFlashSpeculatorConfig
 
+    if device.type == "cuda":  # torch 2.11 fails to trace its fused loss, so that runs between the compiled graphs
+        from speculators.losses import fused
+
+        fused.fused_ce_loss = torch.compiler.disable(fused.fused_ce_loss)
     layers = Qwen3Config(
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size,

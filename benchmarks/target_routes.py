@@ -1,10 +1,10 @@
 """Which route gives a target's hidden states fastest? Needs a GPU and, for three of the routes, SGLang.
 
-    python -m benchmarks.target_routes MODEL [--routes ROUTE...] [--row-tokens 2048]
+    python -m benchmarks.target_routes MODEL [--routes ROUTE...] [--row-tokens 2048] [--rows-per-pack 4]
 
 MODEL needs only its config.json. `transformers` is the plain path, with grouped experts. `packed` is the tuned path,
 in bf16 and then in fp8. `sglang` and `sglang-fp8` are a server's prefill, and `sglang-states` the first of those when
-it returns the tapped states.
+it returns the tapped states. Each rate is the fastest of three passes.
 """
 
 import argparse
@@ -36,12 +36,12 @@ from draftpod.train.target.fp8_layers import quantize_layers
 from draftpod.train.target.kernels import installed_kernels
 from draftpod.train.target.packed import PackedTarget
 from draftpod.train.target.projections import fuse_projections
-from draftpod.train.target.reference import PlainTarget
+from draftpod.train.target.reference import PlainTarget, TargetForward
 from draftpod.train.worker.calibration import MAX_PACKS, calibrate
 from tests.support.minio import free_port
 
 ROUTES = ("sglang", "sglang-fp8", "sglang-states", "transformers", "packed")
-ROWS_PER_PACK = 4
+PASSES = 3
 PREFILL_ONLY = ["--disable-radix-cache", "--disable-decode-cuda-graph", "--max-running-requests", "16"]
 Rate = tuple[str, float]
 
@@ -49,16 +49,20 @@ Rate = tuple[str, float]
 def own_rates(folder: Path, layer_ids: tuple[int, ...], rows: np.ndarray, routes: list[str]) -> Iterator[Rate]:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     anchored = [anchor_everywhere(Example((0, index), row.astype(np.int32), 2)) for index, row in enumerate(rows)]
-    packs = [Pack(anchored[start : start + ROWS_PER_PACK]) for start in range(0, len(rows), ROWS_PER_PACK)]
+    packs = [Pack(anchored[index::MAX_PACKS]) for index in range(MAX_PACKS)]
+
+    def rate_of(target: TargetForward) -> float:
+        return max(calibrate(target, packs, device).tokens_per_second for _ in range(PASSES))
+
     model = load_model(folder, torch.bfloat16, device, random_weights=True)
     if "transformers" in routes:
-        yield "transformers", calibrate(PlainTarget(model, layer_ids), packs, device).tokens_per_second
+        yield "transformers", rate_of(PlainTarget(model, layer_ids))
     if "packed" in routes:
         fuse_projections(model)
         target = PackedTarget(model, layer_ids, installed_kernels()[0])
-        yield "packed, bf16", calibrate(target, packs, device).tokens_per_second
+        yield "packed, bf16", rate_of(target)
         quantize_layers(target)
-        yield "packed, fp8", calibrate(target, packs, device).tokens_per_second
+        yield "packed, fp8", rate_of(target)
 
 
 def write_config_for_sglang(model: ModelFiles, folder: Path) -> None:
@@ -97,10 +101,10 @@ def is_ready(url: str) -> bool:
 
 
 def prefill_rate(url: str, rows: np.ndarray, returns_states: bool) -> float:
-    """Times the fastest of three requests. The reply is received, and not parsed."""
+    """Times the fastest request. The reply is received, and not parsed."""
     body = {"input_ids": rows.tolist(), "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
     seconds = []
-    for _ in range(3):
+    for _ in range(PASSES):
         start = time.monotonic()
         requests.post(f"{url}/generate", json=body | {"return_hidden_states": returns_states}).raise_for_status()
         seconds.append(time.monotonic() - start)
@@ -124,12 +128,14 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
     parser.add_argument("--row-tokens", type=int, default=2048)
+    parser.add_argument("--rows-per-pack", type=int, default=4)
     parser.add_argument("--sglang-args", type=shlex.split, default=[])
     options = parser.parse_args()
     model = find_model(options.model)
     target = TargetShape.from_model(model)
     taps = DrafterShape.for_target(target, RecipeSettings(), mask_token=0).target_layer_ids
-    rows = np.random.default_rng(0).integers(target.vocab_size, size=(MAX_PACKS * ROWS_PER_PACK, options.row_tokens))
+    row_count = MAX_PACKS * options.rows_per_pack
+    rows = np.random.default_rng(0).integers(target.vocab_size, size=(row_count, options.row_tokens))
     rates = {}
     checks = []
 
