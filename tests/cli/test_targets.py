@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load_file
 
+from draftpod.train.supervisor import attempts
 from draftpod.train.worker.main import Worker
 from tests.support.files import write_jsonl, write_prompts
 from tests.support.targets import LAYOUTS, PLAIN_FAMILIES, TUNED_FAMILIES, UNSERVED_FAMILIES, save_family
@@ -51,6 +53,19 @@ def test_a_quantized_checkpoints_answers_train_for_its_twin_and_for_no_other_mod
     for model, cause in (retokenized, "another tokenizer"), (wider, "differs in its intermediate_size"):
         outcome = draftpod("train", tmp_path / "other", data=answers, model=model, **RECIPE)
         assert (outcome.code, cause in outcome.err) == (2, True), outcome.err
+
+
+@pytest.mark.parametrize(("precision", "expected"), [(None, False), ("fp8", True), ("fp8-all", True)])
+def test_training_knows_that_the_answers_server_rounded_the_target(draftpod, tiny, tmp_path, precision, expected):
+    folder = tmp_path / "run"
+    assert draftpod("generate", folder, model=tiny("llama"), prompts=write_prompts(tmp_path, 8), **ANSWERS).code == 0
+    record = json.loads((folder / "run.json").read_text())
+    record["generate"]["settings"]["generate_precision"] = precision  # a CPU would have refused to generate so
+    (folder / "run.json").write_text(json.dumps(record))
+    with patch.object(attempts, "plan_training", wraps=attempts.plan_training) as plan_training:
+        assert draftpod("train", folder, **RECIPE).code == 0
+        assert draftpod("eval", folder).code == 0
+    assert {call.args[1].served_in_fp8 for call in plan_training.call_args_list} == {expected}
 
 
 @pytest.mark.parametrize("began_in_0_1_0", [False, True])

@@ -99,7 +99,8 @@ class Inputs:
                 self.parts = self.parts.with_added(self._present_parts(run, generated))
             self.rows_bytes = 4 * generated.tokens if generated else 0
         self.job = check_feasibility(settings, run, trains=True)
-        served_in_fp8 = self.generation_settings().generate_precision == "fp8" and not self.job.target.quantized
+        generated_in_fp8 = self.generation_settings().generate_precision in ("fp8", "fp8-all")
+        served_in_fp8 = generated_in_fp8 and not self.job.target.quantized
         self.models = replace(resolve_models(run, self.job), served_in_fp8=served_in_fp8)
 
     @property
