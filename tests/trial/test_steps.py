@@ -112,6 +112,23 @@ def test_prompts_that_cannot_be_read_fail_before_any_weights(trial, tmp_path):
     assert (outcome.code, outcome.states["inputs"], outcome.states["weights"]) == (2, "failed", "not run")
 
 
+def test_a_cluster_is_refused_before_its_nodes_wait_for_each_other(trial, monkeypatch):
+    for name, value in {"NODES": "2", "NODE_RANK": "0", "RENDEZVOUS": "127.0.0.1:29500"}.items():
+        monkeypatch.setenv(f"DRAFTPOD_{name}", value)
+    outcome = trial()
+    assert (outcome.code, outcome.states["inputs"], outcome.states["weights"]) == (2, "failed", "not run")
+    assert "one node" in outcome.err
+
+
+@pytest.mark.parametrize(("guess", "expected"), [(2, 4), (6, None)])
+def test_answers_that_the_trial_cut_short_can_raise_the_guess_and_never_lower_it(trial, monkeypatch, guess, expected):
+    monkeypatch.setattr(steps, "MAX_ANSWER_TOKENS", 4)
+    monkeypatch.setattr(steps, "typical_answer", lambda _: guess)
+    outcome = trial(role="generate")
+    assert outcome.report["answer_tokens"] == pytest.approx(expected, abs=1)
+    assert "it may take more" in outcome.err
+
+
 @pytest.mark.parametrize(("step", "broken"), [("health", {("compute", (1,))}), ("nccl", {("copy",), ("exchange",)})])
 def test_one_broken_gpu_or_link_fails_the_trial(trial, monkeypatch, step, broken):
     def selftest(check, _machine, gpus, *_):

@@ -43,6 +43,8 @@ class TrialReport(BaseModel):
     """The mean length of the target's answers."""
     answers_key: str = Field("", max_length=MAX_NOTE_CHARACTERS)
     """The model and the settings that gave that length."""
+    answers_were_cut: bool = False
+    """Whether the trial ended answers that the job would let go on. That length is then only a lower bound."""
     job_hours: Figure | None = None
     """For the whole job on this machine, at those rates and that length."""
     job_dollars: Figure | None = None
@@ -70,6 +72,8 @@ class TrialReport(BaseModel):
             basis = "the whole job on this machine, at the measured rates"
             if self.answer_tokens:
                 basis += f", with answers of {self.answer_tokens:,.0f} tokens"
+            if self.answers_were_cut:
+                basis += "; the trial cut some answers short, so it may take more"
             lines.append(aligned("job", duration(self.job_hours * 3600) + cost, basis))
         return lines
 

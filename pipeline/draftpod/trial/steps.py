@@ -1,6 +1,7 @@
 """Runs a job's real stages on its first few prompts, in a small run of its own below the job's."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from draftpod.fleet.pricing.answer_length import answers_key
 from draftpod.fleet.pricing.job_size import JobSize
 from draftpod.generate.engines.base import Engine
 from draftpod.generate.stage import generate
+from draftpod.machine.cluster import Cluster
 from draftpod.machine.hardware import Machine
 from draftpod.machine.health import check_gpus
 from draftpod.machine.probe import probe
@@ -21,7 +23,7 @@ from draftpod.model.target.trainable import unserved_architecture
 from draftpod.plan.generate import GeneratePlan
 from draftpod.plan.train import plan_training
 from draftpod.plan.train_plan import TrainPlan
-from draftpod.plan.workload import TYPICAL_ROW
+from draftpod.plan.workload import TYPICAL_ROW, typical_answer
 from draftpod.retry import store_retries
 from draftpod.run import paths
 from draftpod.run.completion import Generated, Trained
@@ -103,6 +105,8 @@ class Trial:
 
     def _size_job(self) -> JobSize:
         self._steps.begin("inputs")
+        if Cluster.detect(self._given, os.environ).nodes > 1:  # each would wait for the others in a run of its own
+            raise UserError("A trial runs on one node. Try a single pod of the cluster's kind, without --nodes.")
         job = JobSize.from_settings(self._given, self._run)
         self._steps.end("passed", job.basis)
         return job
@@ -162,10 +166,12 @@ class Trial:
             check_training(small_run, settings, self._machine)
         generated = generate(small_run, settings, self._machine, measure_rate=measure)
         note = f"{generated.generated:,} of {counted(generated.prompts, 'prompt')} answered"
+        report = self._steps.report
         for rate in measured:  # recorded answers have none
-            if settings.max_new_tokens == job.settings.max_new_tokens or not generated.cut_rows:
-                self._steps.report.answer_tokens = rate.mean_answer
-                self._steps.report.answers_key = answers_key(job.model, job.settings)
+            report.answers_were_cut = settings.max_new_tokens < job.settings.max_new_tokens and generated.cut_rows > 0
+            if not report.answers_were_cut or rate.mean_answer > typical_answer(job.settings):
+                report.answer_tokens = rate.mean_answer
+                report.answers_key = answers_key(job.model, job.settings)
             note += f"; {self._note_rate('generate', rate.tokens_per_second, rate.plan)} on {rate.plan.engine}"
         self._steps.end("passed", note)
         return generated
