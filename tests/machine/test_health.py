@@ -59,9 +59,20 @@ def test_a_rented_host_whose_nvlink_fails_is_unfit_and_one_that_never_had_any_is
 
 def test_a_host_that_shows_none_of_the_nvlink_in_its_offer_is_unfit(check, monkeypatch):
     monkeypatch.setenv(NVLINK_VARIABLE, "1")
-    assert check("true", nvlinks=((0, 1),)).peer_to_peer
+    assert check("true").peer_to_peer
     with pytest.raises(UnfitHostError, match="priced with NVLink"):
         check("true", nvlinks=())
+
+
+def test_a_gpu_that_has_left_the_switch_is_a_fault_and_one_without_a_bridge_is_not(check, monkeypatch):
+    def cards(name):
+        return tuple(gpu.model_copy(update={"name": name}) for gpu in hypothetical_machine("3xH100").gpus)
+
+    monkeypatch.setenv(NVLINK_VARIABLE, "1")
+    for bridged in "NVIDIA H100 NVL", "NVIDIA A100-PCIE-40GB", "NVIDIA RTX A6000":
+        assert check("true", gpus=cards(bridged), nvlinks=((0, 1),)).peer_to_peer
+    with pytest.raises(UnfitHostError, match="some of its GPUs have lost it"):
+        check("true", gpus=cards("NVIDIA H100 80GB HBM3"), nvlinks=((0, 1),))
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,12 @@ def card_name(full_name: str) -> str | None:
     return next((name for name in CARDS if matches_card(full_name, name)), None)
 
 
+def has_nvswitch(full_name: str) -> bool:
+    """Return whether NVLink joins all such cards in a host. The PCIe and NVL forms have at most bridges."""
+    card = CARDS.get(card_name(full_name) or "")
+    return bool(card and card.nvswitch) and not any(matches_card(full_name, form) for form in ("PCIe", "NVL"))
+
+
 def find_card(gpu: Gpu) -> Card | None:
     return CARDS.get(card_name(gpu.name) or "")
 

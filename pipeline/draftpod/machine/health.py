@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftpod.console import counted, duration, say
 from draftpod.errors import UnfitHostError
+from draftpod.machine.catalog import has_nvswitch
 from draftpod.machine.child import Child, describe_exit, python_module
 from draftpod.machine.hardware import GIB, Gpu, Gpus, Machine
 from draftpod.machine.rental import was_sold_with_nvlink
@@ -77,6 +78,8 @@ def _check_links(machine: Machine, logs: Path) -> Machine:
     gpus = machine.usable
     if was_sold_with_nvlink() and not machine.nvlinks:
         raise UnfitHostError("This host was priced with NVLink, and its driver reports none. Use another host.")
+    if was_sold_with_nvlink() and has_nvswitch(machine.gpus[gpus[0]].name) and not machine.linked(gpus):
+        raise UnfitHostError("This host was priced with NVLink, and some of its GPUs have lost it. Use another host.")
     fault = _run_selftest("copy", machine, gpus, logs) or _run_selftest("exchange", machine, gpus, logs)
     if fault is None:
         return machine

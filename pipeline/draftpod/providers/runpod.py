@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, ValidationError
 
 from draftpod.errors import UserError
-from draftpod.machine.catalog import CARDS, card_name, matches_card
+from draftpod.machine.catalog import CARDS, card_name, has_nvswitch, matches_card
 from draftpod.providers.http import MAX_PAGES, Api, ProviderError
 from draftpod.providers.registry import RegistryLogin
 from draftpod.providers.types import CUDA_FLOOR, HOURS_PER_MONTH, ListedPod, Offer, Order, PodId, SshAddress
@@ -50,7 +50,6 @@ class GpuType(BaseModel):
         in_stock = getattr(self, cloud) and self.availability != "NONE" and count <= (self.maxCount.get(cloud) or 0)
         if not (card and price and in_stock) or matches_card(self.id, "MIG"):
             return None
-        has_nvswitch = card.nvswitch and not (matches_card(self.id, "PCIe") or matches_card(self.id, "NVL"))
         stocked = tuple(center.id for center in self.dataCenters if center.availability != "NONE")
         return Offer(
             provider="runpod",
@@ -60,7 +59,7 @@ class GpuType(BaseModel):
             gpus=count,
             gpu_mebibytes=min(card.mebibytes, self.memory * 1024),
             capability=card.capability,
-            nvlink=has_nvswitch and count > 1,
+            nvlink=has_nvswitch(self.id) and count > 1,
             price=price * count + DISK_PRICE * disk / HOURS_PER_MONTH,
             datacenter=cloud == "secure",
             datacenter_ids=stocked if has_region else (),
