@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [test lint, test-fleet, test-blackwell, test-images VARIANTS=cpu]
+        targets: [test lint, test-targets, test-fleet, test-blackwell, test-images VARIANTS=cpu]
     steps:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}

@@ -18,7 +18,7 @@ from draftpod.model.target.shape import TargetShape
 from draftpod.model.target.trainable import UntrainableTargetError, trainable_target, unserved_architecture
 from draftpod.model.target.twin import check_twins
 from draftpod.plan.reason import Reasons
-from draftpod.plan.window import fit_window
+from draftpod.plan.window import WINDOW_STEP, fit_window
 from draftpod.plan.workload import typical_answer
 from draftpod.run import paths
 from draftpod.run.record import ModelRecord, Run
@@ -87,7 +87,9 @@ def with_fitted_window(settings: Settings, job: CheckedJob, machine: Machine, no
         return settings
     window = fit_window(machine, job.target, job.drafter, settings, job.max_length, nodes)
     if window < job.max_length:
-        reasons.add("rows", f"up to {window:,} tokens", "training on longer ones would not fit here")
+        fills_pack = settings.pack_tokens and window + WINDOW_STEP > settings.pack_tokens
+        why = "a row has to fit in --pack-tokens" if fills_pack else "training on longer ones would not fit here"
+        reasons.add("rows", f"up to {window:,} tokens", why)
     return settings.replace(max_length=window)
 
 

@@ -20,6 +20,7 @@ from draftpod.settings import Settings
 from tests.plan.conftest import QWEN_27B
 
 CASES = 400
+RELATIVES = {"llama": "gemma3_text", "qwen3_moe": "gpt_oss", "qwen3_5_moe_text": "qwen3_next"}
 
 
 def random_machine(rng):
@@ -36,7 +37,7 @@ def random_machine(rng):
     return machine.model_copy(update={"gpus": tuple(gpus), "nvlinks": links, **limits})
 
 
-def random_target(rng, quantized):
+def random_target(rng):
     hidden, layers = rng.choice([512, 2048, 4096, 5120, 8192]), rng.choice([4, 28, 64])
     sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
     sizes |= {"vocab_size": rng.choice([32_000, 248_320]), "num_attention_heads": rng.choice([12, 24, 32])}
@@ -47,16 +48,18 @@ def random_target(rng, quantized):
         family = "qwen3_moe" if config["model_type"] == "llama" else "qwen3_5_moe_text"
         experts = {"num_experts": rng.choice([8, 128]), "num_experts_per_tok": 4, "moe_intermediate_size": hidden // 4}
         config |= experts | {"model_type": family}
-    if quantized and rng.random() < 0.4:
+    if rng.random() < 0.3:
+        config |= {"model_type": RELATIVES.get(config["model_type"], config["model_type"])}
+    if rng.random() < 0.4:
         config["quantization_config"] = {"quant_method": rng.choice(["fp8", "nvfp4", "mxfp4", "awq"])}
     return TargetShape.from_config(config)
 
 
-def plans(make_plan, quantized=False):
+def plans(make_plan):
     outcomes = Counter()
     for seed in range(CASES):
         rng = random.Random(seed)
-        machine, target = random_machine(rng), random_target(rng, quantized)
+        machine, target = random_machine(rng), random_target(rng)
         try:
             plan = make_plan(machine, target, rng)
         except (UserError, UnfitHostError) as refusal:
@@ -78,7 +81,10 @@ def test_training():
         )
         return plan_training(machine, work, settings)
 
-    for machine, target, plan in plans(make_plan, quantized=True):
+    cases = list(plans(make_plan))
+    assert set(RELATIVES.values()) < {target.family for _, target, _ in cases}
+    assert any(plan.target_group_size > 1 for *_, plan in cases)
+    for machine, target, plan in cases:
         processes = plan.arrangement.processes
         assert sorted(process.gpu for process in processes) == list(machine.usable)  # each has exactly one
         assert plan.target_gpus and plan.drafter_gpus
@@ -106,6 +112,7 @@ def test_generation():
         for server in plan.servers:
             assert target.heads % len(server) == 0
             request_bytes = ServerSpec(target, "bf16", RequestLengths.typical(4096)).request_bytes(len(server))
-            need = 2 * target.parameters() + plan.streams * request_bytes
+            bits = target.quantization.bits_per_weight if target.quantization else 16
+            need = bits / 8 * target.parameters() + plan.streams * request_bytes
             assert all(need / len(server) <= 0.85 * machine.gpus[gpu].free_bytes for gpu in server)
         assert plan.tokens_per_second * plan.seconds == pytest.approx(1e9)

@@ -222,6 +222,10 @@ def test_a_chunk_takes_a_whole_pack_where_that_is_only_a_little_larger_and_fits(
     assert chunk("1xH100") == 1024
 
 
+def test_the_plan_says_when_it_is_the_pack_that_shortens_the_rows(plan):
+    assert "a row has to fit in --pack-tokens" in plan("train", "8xB200", pack_tokens=16384).out
+
+
 def test_a_split_is_not_timed_while_it_lives_on_its_head_start(qwen):
     assert training(hypothetical_machine("8xH200"), qwen).warm_up_steps == 1
     assert training(hypothetical_machine("8xH200"), qwen, drafter_gpus="7").warm_up_steps * 32 * 2048 > 2 * 7 * 6 * 8192

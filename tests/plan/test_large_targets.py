@@ -28,11 +28,24 @@ LLAMA_70B = {
     "vocab_size": 128_256,
     "max_position_embeddings": 131_072,
 }
+SMALL_EXPERTS = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 512,
+}
 
 
 def workload(config):
     target = TargetShape.from_config(config)
     return Workload.typical(target, DrafterShape.for_target(target, Settings(), 0), Settings(), 1e9, 2048)
+
+
+def estimated(config, card="H200", precision="fp8", pack_tokens=8192, fp8_weights=False):
+    footprint = Footprint(workload(config), precision, "cuda", pack_tokens, 512, True, fp8_weights)
+    return estimate_training_rates(hypothetical_machine(card).gpus[0], footprint)
 
 
 def planned(config, gpus, **settings):
@@ -114,25 +127,38 @@ def test_the_plan_is_near_what_an_h200_measured(draftpod, name, measured_rate, m
 
 
 def test_a_faster_card_does_not_hurry_a_target_that_waits_for_the_host():
-    work = workload(json.loads((shared("models/qwen3.6-35b-a3b") / "config.json").read_text()))
-    h200, b200 = (estimate_training_rates(hypothetical_machine(card).gpus[0], work, "fp8") for card in ("H200", "B200"))
-    assert b200.target == h200.target < 60_000
+    h200, b200 = (estimated(LLAMA_70B | SMALL_EXPERTS, card) for card in ("H200", "B200"))
+    assert b200.target == h200.target
     assert b200.drafter > 2 * h200.drafter
 
 
+def test_larger_packs_hurry_such_a_target():
+    small, large = (planned(LLAMA_70B | SMALL_EXPERTS, "2xH200", pack_tokens=size) for size in (2048, 8192))
+    assert large.tokens_per_second > 2 * small.tokens_per_second
+
+
 def test_quantized_experts_slow_the_target():
-    config = json.loads((shared("models/gpt-oss-120b") / "config.json").read_text())
-    unquantized = {key: value for key, value in config.items() if key != "quantization_config"}
-    gpu = hypothetical_machine("1xH200").gpus[0]
-    as_shipped, in_bf16 = (estimate_training_rates(gpu, workload(one), "fp8") for one in (config, unquantized))
-    assert as_shipped.target < 0.8 * in_bf16.target
+    config = LLAMA_70B | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 1}
+    as_shipped = estimated(config | {"quantization_config": {"quant_method": "fp8"}})
+    assert as_shipped.target == estimated(config, fp8_weights=True).target < 0.8 * estimated(config).target
 
 
 def test_fp8_does_not_speed_up_experts():
     def gain(config):
-        gpu = hypothetical_machine("1xH200").gpus[0]
-        fp8, bf16 = (estimate_training_rates(gpu, workload(config), precision) for precision in ("fp8", "bf16"))
-        return fp8.target / bf16.target
+        return estimated(config).target / estimated(config, precision="bf16").target
 
     mostly_experts = {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 8}
     assert gain(LLAMA_70B | mostly_experts) < 1.02 < 1.5 < gain(LLAMA_70B)
+
+
+@pytest.mark.parametrize(
+    ("family", "experts", "mlp_width"),
+    [
+        ("gemma4_text", {"num_experts": 128}, 3 * 2816),
+        ("deepseek_v3", {"n_routed_experts": 64}, 3 * 2816),
+        ("gemma4_text", {"num_experts": None}, 2112),
+    ],
+)
+def test_a_drafter_does_not_copy_the_dense_mlp_beside_experts_of_an_unknown_layout(family, experts, mlp_width):
+    config = LLAMA_70B | {"model_type": family, "hidden_size": 2816, "intermediate_size": 2112} | experts
+    assert workload(config).drafter.intermediate_size == mlp_width

@@ -15,8 +15,10 @@ SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 GEMMA = {"sliding_window": 8, "final_logit_softcapping": 3.0, "pad_token_id": 0, "bos_token_id": 1}
 VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TUNED_FAMILIES = ["qwen3_moe", "qwen3_5_moe", "qwen3_next", "gpt_oss", "qwen3_vl", "qwen3_vl_moe"]
-PLAIN_FAMILIES = ["gemma2", "gemma3", "gemma4", "gemma4_text", "mistral3", "llava", "aya_vision"]
+PLAIN_FAMILIES = ["gemma2", "gemma3", "gemma4", "gemma4_text", "mistral3", "llava", "aya_vision", "mistral", "phi3"]
 UNSERVED_FAMILIES = ["qwen3_vl", "gemma2", "gemma3", "mistral3", "llava", "aya_vision"]
+for families in PLAIN_FAMILIES, UNSERVED_FAMILIES:
+    families += ["qwen2", "mixtral", "granite", "olmo2"]
 # Each layout, with the scheme of compressed-tensors that rounds its weights.
 LAYOUTS = {
     "fp8": "FP8_BLOCK",
@@ -58,7 +60,7 @@ def family_config(family, **sizes):
         "mistral3": {"text_config": sizes, "vision_config": VIT, "tie_word_embeddings": False},
         "llava": {"text_config": sizes, "vision_config": VIT},
         "aya_vision": {"text_config": sizes | {"bos_token_id": 1}, "vision_config": VIT},
-    }[family]
+    }.get(family, sizes | {"pad_token_id": 0})
     if family == "gemma4":
         arguments["text_config"]["layer_types"] = ["sliding_attention", "full_attention"] * 3
     if family == "qwen3_5_moe":

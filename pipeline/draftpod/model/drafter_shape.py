@@ -7,12 +7,11 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from draftpod.errors import UserError
-from draftpod.model.target.shape import TargetShape
+from draftpod.model.target.shape import MLP_RATIO, TargetShape
 from draftpod.settings import Frozen, RecipeSettings, json_keys
 from draftpod.settings.recipes import RECIPES
 
 DEFAULT_TARGET_LAYER_COUNT = 5
-MLP_RATIO = 3  # about that of Qwen's dense models
 WIDE_HIDDEN_SIZE = 8192
 
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from draftpod.plan.rates import PACK_TOKENS, TUNED_SLOTS
+from draftpod.plan.rates import TUNED_SLOTS
 from draftpod.plan.workload import Workload
 from draftpod.settings import Settings
 
+PACK_TOKENS = 8192  # on a GPU, unless a row is longer
 PLAIN_SLOTS = 2048  # in a chunk of the plain path, whose mask grows with their square
 MIN_SLOTS = 1024
 MAX_WHOLE_PACK_SLOTS = 1.5 * TUNED_SLOTS  # a pack of up to this many would be cut into two small chunks

@@ -5,6 +5,7 @@ from draftpod.machine.catalog import Card, find_card
 from draftpod.machine.hardware import Gpu, Gpus, Machine
 from draftpod.model.drafter_shape import DrafterShape
 from draftpod.model.target.shape import activation_precision
+from draftpod.plan.memory import Footprint
 from draftpod.plan.reason import Reasons
 from draftpod.plan.workload import TYPICAL_ROW, Workload
 from draftpod.settings import Frozen, Precision
@@ -18,7 +19,6 @@ DEQUANTIZING_BYTES_PER_WEIGHT = 3  # its code is read, and its value written
 DFLASH2_EFFICIENCY = 0.9  # its convolutions and selector work outside the matmuls counted here
 SHORTLIST_EFFICIENCY = 0.94  # the work that a slot has outside the matmuls stays, while most of the head's go
 MUON_MATMULS = 11  # of a matrix by a square of its shorter side: two in each of five iterations, and smaller ones
-PACK_TOKENS = 8192  # on a GPU, unless a row is longer
 TUNED_SLOTS = 32768  # in a chunk of the tuned path, where memory allows
 CHUNK_OVERHEAD_SLOTS = 700  # each chunk casts the weights and adds a gradient, which takes as long as these
 UNKNOWN_CARD = Card(mebibytes=1, capability=(0, 0), teraflops=100, gigabytes_per_second=600, nvswitch=False)
@@ -59,8 +59,11 @@ def flops_per_token(work: Workload) -> tuple[float, float]:
     return 2 * target_parameters, drafter_flops
 
 
-def estimate_training_rates(gpu: Gpu, work: Workload, precision: Precision) -> Rates:
+def estimate_training_rates(gpu: Gpu, footprint: Footprint) -> Rates:
     """Estimate one GPU's rates from its peak FLOPs, at the utilization that an H200 measures."""
+    work = footprint.work
+    precision = footprint.precision
+    pack_tokens = footprint.pack_tokens
     card, share = card_and_share(gpu)
     peak = card.teraflops * 1e12 * share * _width_efficiency(work.target.hidden_size)
     matmul_rate = peak * BF16_PEAK_UTILIZATION[precision]
@@ -69,8 +72,9 @@ def estimate_training_rates(gpu: Gpu, work: Workload, precision: Precision) -> R
     expert_flops = 2 * work.target.active_expert_parameters(work.target_layer_ids[-1] + 1)
     full_width_flops = expert_flops + _long_row_attention_flops(work)  # neither ever runs in fp8
     target_seconds = (target_flops - expert_flops) / matmul_rate + full_width_flops / full_width_rate
-    target_seconds += _dequantizing_bytes_per_token(work) / (card.gigabytes_per_second * 1e9 * share)
-    target_seconds = max(target_seconds, _launch_seconds_per_token(work))
+    if footprint.fp8_weights or work.target.quantized:
+        target_seconds += _dequantizing_bytes(work) / pack_tokens / (card.gigabytes_per_second * 1e9 * share)
+    target_seconds = max(target_seconds, _launch_seconds(work) / pack_tokens)
     efficiency = DFLASH2_EFFICIENCY if work.drafter.convolution else 1
     if work.uses_shortlist:
         efficiency *= SHORTLIST_EFFICIENCY
@@ -89,20 +93,18 @@ def _width_efficiency(hidden_size: int) -> float:
     return min(1, (1 + HIDDEN_SIZE_OVERHEAD / MEASURED_HIDDEN_SIZE) / (1 + HIDDEN_SIZE_OVERHEAD / hidden_size))
 
 
-def _dequantizing_bytes_per_token(work: Workload) -> float:
-    """Count the memory traffic of dequantizing every expert for each pack, though a token is routed to few."""
-    target = work.target
-    if not target.experts or not target.quantized:
+def _dequantizing_bytes(work: Workload) -> float:
+    """Count the memory traffic of dequantizing every expert for one pack, though a token is routed to few."""
+    if not work.target.experts:
         return 0
-    weights = target.expert_parameters(work.target_layer_ids[-1] + 1)
-    return DEQUANTIZING_BYTES_PER_WEIGHT * weights / PACK_TOKENS
+    return DEQUANTIZING_BYTES_PER_WEIGHT * work.target.expert_parameters(work.target_layer_ids[-1] + 1)
 
 
-def _launch_seconds_per_token(work: Workload) -> float:
-    """Estimate the host's time for a target with experts, whose kernels are so short that the GPU waits for them."""
+def _launch_seconds(work: Workload) -> float:
+    """Estimate the host's time to queue one pack's layers with experts, whose short kernels leave the GPU waiting."""
     experts = work.target.experts
     layers = sum(layer <= work.target_layer_ids[-1] for layer in experts.layers) if experts else 0
-    return layers * SPARSE_LAYER_LAUNCH_SECONDS / PACK_TOKENS
+    return layers * SPARSE_LAYER_LAUNCH_SECONDS
 
 
 def _long_row_attention_flops(work: Workload) -> float:

@@ -20,10 +20,9 @@ from draftpod.plan.host_resources import (
 )
 from draftpod.plan.layout import Arrangement, arrangements, stage_layers, tokens_per_second
 from draftpod.plan.memory import COMPILER_RAM, Footprint
-from draftpod.plan.piece_sizes import piece_sizes
+from draftpod.plan.piece_sizes import PACK_TOKENS, piece_sizes
 from draftpod.plan.precision import training_precision
 from draftpod.plan.rates import (
-    PACK_TOKENS,
     Rates,
     add_forecast,
     chunk_efficiency,
@@ -86,7 +85,7 @@ class _Planner:
         gpus = [machine.gpus[gpu] for gpu in self._gpus]
         self.precision, why = training_precision(gpus, work, settings.precision, self.tuned, feedback.fp8_refusal)
         self.reasons.add("precision", self.precision, f"{why}; master weights are fp32")
-        self.rates, self.basis = self._rates()
+        self.known_rates = self._known_rates()
 
     def plan(self) -> TrainPlan:
         arrangement, fitting = self._choose_arrangement()
@@ -97,9 +96,10 @@ class _Planner:
         demand = self._demand(arrangement, footprint, depth)
         host = plan_host_resources(self.machine, demand, self.settings, self.reasons, self.feedback.ram_overflows)
         rate = seconds = None
-        if self.rates and not self.work.evaluates_only:
+        if self._rates(fitting) and not self.work.evaluates_only:
             rate = self._speed(arrangement, fitting)
-            seconds = add_forecast(self.reasons, rate, self.basis, self._total_tokens(rate), self.settings.price)
+            basis = "expected" if self.known_rates else "estimated"
+            seconds = add_forecast(self.reasons, rate, basis, self._total_tokens(rate), self.settings.price)
         return TrainPlan(
             device=self.device,
             layout=arrangement.layout,
@@ -300,10 +300,11 @@ class _Planner:
         )
 
     def _speed(self, arrangement: Arrangement, footprint: Footprint) -> float:
-        if self.rates is None:  # on a CPU nothing is known, and all arrangements tie
+        rates = self._rates(footprint)
+        if rates is None:  # on a CPU nothing is known, and all arrangements tie
             return 1.0
         efficiency = chunk_efficiency(footprint.chunk_anchors * self.work.drafter.block_size)
-        rates = Rates(target=self.rates.target, drafter=self.rates.drafter * efficiency)
+        rates = Rates(target=rates.target, drafter=rates.drafter * efficiency)
         optimizer_seconds = 0.0
         if footprint.uses_muon and self.on_gpu and not self.settings.drafter_rate:  # a given rate has it counted
             optimizer_seconds = muon_seconds(self.machine.gpus[arrangement.drafters[0]], self.work.drafter)
@@ -311,17 +312,21 @@ class _Planner:
             self.machine, arrangement, rates, self.work, self.batch_size, self.nodes, self.precision, optimizer_seconds
         )
 
-    def _rates(self) -> tuple[Rates | None, str]:
-        """Return one GPU's rates, as measured, as given or as estimated, and a word for how certain they are."""
+    def _known_rates(self) -> Rates | None:
+        """Return one GPU's rates, as measured or as given."""
         if self.feedback.rates:
-            return self.feedback.rates, "expected"
+            return self.feedback.rates
         given = {"target": self.settings.target_rate, "drafter": self.settings.drafter_rate}
         if all(given.values()):
-            return Rates.model_validate(given), "expected"
+            return Rates.model_validate(given)
         if any(given.values()):
             raise UserError("Give both --target-rate and --drafter-rate, or neither.")
-        estimates = [estimate_training_rates(self.machine.gpus[gpu], self.work, self.precision) for gpu in self._gpus]
-        return min(estimates, key=lambda rates: rates.target, default=None), "estimated"
+        return None
+
+    def _rates(self, footprint: Footprint) -> Rates | None:
+        """Return the known rates, or else an estimate for the slowest GPU."""
+        estimates = (estimate_training_rates(self.machine.gpus[gpu], footprint) for gpu in self._gpus)
+        return self.known_rates or min(estimates, key=lambda rates: rates.target, default=None)
 
     @property
     def _halvings(self) -> int:

@@ -31,6 +31,7 @@ QUANTIZED = [("qwen3_moe", layout) for layout in LAYOUTS] + [
     ("hybrid", "nvfp4-modelopt"),
     ("qwen3_next", "fp8"),
     ("gemma3", "int4"),
+    ("gemma4", "nvfp4"),
 ]
 
 

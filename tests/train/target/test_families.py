@@ -29,6 +29,7 @@ QUANTIZED = [
     ("gpt_oss", "mxfp4"),
     ("hybrid", "nvfp4-modelopt"),
     ("qwen3_next", "fp8"),
+    ("qwen3_5_moe", "nvfp4"),
 ]
 
 

@@ -17,6 +17,7 @@ PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "floa
 DTYPE_NAMES = {precision: name for name, precision in PRECISIONS.items()}
 BYTES_PER_VALUE: dict[Precision, int] = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 MAX_LAYERS = 1024
+MLP_RATIO = 3  # of an MLP's width to the hidden size: about that of Qwen's dense models
 EXPERTS = "mlp.experts"
 
 
@@ -112,8 +113,10 @@ class TargetShape(Frozen):
         experts = _read_experts(config)
         if capabilities(config["model_type"]).has_known_layout and not experts:
             intermediate_size = config["intermediate_size"]
+        elif _expert_count(config) and not experts:  # any dense MLP is only a part of what a token goes through
+            intermediate_size = MLP_RATIO * hidden_size
         else:  # there may be no dense MLP
-            intermediate_size = config.get("intermediate_size") or 3 * hidden_size
+            intermediate_size = config.get("intermediate_size") or MLP_RATIO * hidden_size
         return cls(
             family=config["model_type"],
             layers=config["num_hidden_layers"],
@@ -248,9 +251,13 @@ def _read_delta_net(config: dict[str, Any]) -> DeltaNetShape | None:
     )
 
 
+def _expert_count(config: dict[str, Any]) -> int:
+    return config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts") or 0
+
+
 def _read_experts(config: dict[str, Any]) -> ExpertShape | None:
     """Read the experts of a family whose layout is known. In any other, every weight is taken to be active."""
-    count = config.get("num_experts") or config.get("num_local_experts")
+    count = _expert_count(config)
     if not count or not capabilities(config["model_type"]).has_known_layout:
         return None
     dense_layers = config.get("mlp_only_layers") or ()
