@@ -15,10 +15,9 @@ SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 GEMMA = {"sliding_window": 8, "final_logit_softcapping": 3.0, "pad_token_id": 0, "bos_token_id": 1}
 VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TUNED_FAMILIES = ["qwen3_moe", "qwen3_5_moe", "qwen3_next", "gpt_oss", "qwen3_vl", "qwen3_vl_moe"]
-PLAIN_FAMILIES = ["gemma2", "gemma3", "gemma4", "gemma4_text", "mistral3", "llava", "aya_vision", "mistral", "phi3"]
-UNSERVED_FAMILIES = ["qwen3_vl", "gemma2", "gemma3", "mistral3", "llava", "aya_vision"]
-for families in PLAIN_FAMILIES, UNSERVED_FAMILIES:
-    families += ["qwen2", "mixtral", "granite", "olmo2"]
+PLAIN_AND_UNSERVED = ["gemma2", "gemma3", "mistral3", "llava", "aya_vision", "qwen2", "mixtral", "granite", "olmo2"]
+PLAIN_FAMILIES = ["gemma4", "gemma4_text", "mistral", "phi3", *PLAIN_AND_UNSERVED]
+UNSERVED_FAMILIES = ["qwen3_vl", *PLAIN_AND_UNSERVED]
 # Each layout, with the scheme of compressed-tensors that rounds its weights.
 LAYOUTS = {
     "fp8": "FP8_BLOCK",
