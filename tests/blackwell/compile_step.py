@@ -18,7 +18,8 @@ from draftpod.model.drafter_shape import DrafterShape
 from draftpod.model.target.layers import quantize_weights
 from draftpod.model.target.quantized import QuantizedWeight
 from draftpod.model.target.shape import TargetShape
-from draftpod.plan.rates import PACK_TOKENS, TUNED_SLOTS
+from draftpod.plan.piece_sizes import PACK_TOKENS
+from draftpod.plan.rates import TUNED_SLOTS
 from draftpod.plan.workload import shortlist_size
 from draftpod.settings import Settings
 from draftpod.settings.recipes import DEFAULT_RECIPE, RECIPES
