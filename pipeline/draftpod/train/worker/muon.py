@@ -18,8 +18,9 @@ def muon_update(weight: Tensor, gradient: Tensor, momentum: Tensor, learning_rat
     applies = (~skipped).float()
     momentum.lerp_(gradient.masked_fill_(skipped, 0), (1 - MOMENTUM) * applies)
     update = newton_schulz(gradient.lerp_(momentum, MOMENTUM))  # Nesterov's look ahead
-    weight.mul_(1 - learning_rate * WEIGHT_DECAY * applies)
-    weight.addcmul_(update, applies, value=-learning_rate * ADAMW_RMS * max(weight.shape) ** 0.5)
+    step_size = learning_rate * applies
+    weight.mul_(1 - step_size * WEIGHT_DECAY)
+    weight.addcmul_(update, step_size, value=-ADAMW_RMS * max(weight.shape) ** 0.5)
 
 
 def newton_schulz(matrix: Tensor) -> Tensor:

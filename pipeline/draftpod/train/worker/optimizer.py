@@ -152,7 +152,7 @@ class Optimizer:
     def _update_counters(self, skipped: Tensor) -> None:
         self._updates += ~skipped
         self._skips += skipped
-        self._skips_in_a_row = (self._skips_in_a_row + 1) * skipped
+        self._skips_in_a_row.add_(1).mul_(skipped)
         if self._scales_loss:
             growth = torch.where(self._updates % SCALE_GROWTH_INTERVAL == 0, 2.0, 1.0)
             self.loss_scale = self.loss_scale * torch.where(skipped, 0.5, growth)
