@@ -2,34 +2,51 @@
 
     python -m benchmarks.cost ANSWERS FOLDER [--seeds 0 1] [--old-batch-sizes 32] [--shape MODEL] [--serve]
 
-ANSWERS is a run that holds a small target's answers. Both recipes train on them, side by side. With --shape, `bench
-train` then times the default on that model's shape, which gives the hours of a job of 2B tokens. With --serve, SGLang
-serves a drafter of each recipe in turn, the old one of the first batch size. Whatever is already in FOLDER is kept.
+ANSWERS is a run that holds a small target's answers. Both recipes train on them in turn, as `benchmarks.quick`
+does it. With --shape, `bench train` then times the default on that model's shape, which gives the hours of a job of 2B
+tokens. With --serve, SGLang serves a drafter of each recipe in turn, the old one of the first batch size. Whatever is
+already in FOLDER is kept, the target's states too: 14 GB for 2M tokens of SmolLM2-135M.
 """
 
 import argparse
+import asyncio
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from benchmarks.served import Commands
+from benchmarks.served_in_turn import SECONDS_BY_STREAMS, Load, served_rates
 from benchmarks.verdict import verdict
 from draftpod.plan.workload import TYPICAL_TOKENS
+from draftpod.serve.variants import BLOCK_SIZES
 from draftpod.settings import Settings
 from draftpod.settings.recipes import RECIPES
 
-# With so few evaluations the last weights win, and the held-out rows choose next to nothing.
-TRAINING = (
-    "--draft-layers 3 --precision bf16 --holdout 256 --eval-steps 1000000 --no-early-stopping --quality-gate report"
-)
-TRAININGS_AT_ONCE = 3  # that many keep the card busy
+TRAINING = "--draft-layers 3 --precision bf16 --holdout 256 --no-early-stopping --quality-gate report --serve-minutes 0"
+LONGEST_ROW = 512
 OLD_RECIPE = "--recipe draftpod --anchors 64"  # in rows of about 270 tokens, these stand for 512 in rows of 2,048
 OLD_BLOCK_SIZE = RECIPES["draftpod"].block_size  # longer blocks accept more, so both are judged at this size
 MIN_RELATIVE_ACCEPTANCE = 0.99
 MAX_HOURS = 153  # a third of the old recipe's, for Qwen3.6-27B on an H200
-COMPARED_STREAMS = (1, 32)
+
+
+def recipe_name(old_batch_size: int | None) -> str:
+    return f"old-{old_batch_size}" if old_batch_size else "new"
+
+
+def train(commands: Commands, answers: str, old_batch_size: int | None, seed: int) -> float:
+    """Trains the old recipe at this batch size, or else the default. Returns the acceptance in the old block size."""
+    name = f"{recipe_name(old_batch_size)}-{seed}"
+    words = f"train {commands.folder / name} --data {answers} --seed {seed} {TRAINING}"
+    if old_batch_size:
+        # A step is replayed as a CUDA graph only if it is one pack.
+        words += f" {OLD_RECIPE} --batch-size {old_batch_size} --pack-tokens {old_batch_size * LONGEST_ROW}"
+    result = commands.result(name, words)
+    if not old_batch_size:
+        print(f"{name}, in its own blocks: {result['acceptance_length']:.3f}", flush=True)
+        result = commands.result(f"eval-{name}", f"eval {commands.folder / name} --served-block-size {OLD_BLOCK_SIZE}")
+    print(f"{name}, in blocks of {OLD_BLOCK_SIZE}: {result['acceptance_length']:.3f}", flush=True)
+    return float(result["acceptance_length"])
 
 
 def reference_hours(commands: Commands, model: str) -> float:
@@ -37,45 +54,35 @@ def reference_hours(commands: Commands, model: str) -> float:
     return float(Settings().epochs * TYPICAL_TOKENS / rate / 3600)
 
 
-def best_served_rates(commands: Commands, name: str) -> dict[int, float]:
-    """Returns the drafter's tokens a second at its best block size, for each number of streams."""
-    words = f"bench serve {commands.folder / name} --block-sizes 8,16 --measure-seconds 5"
-    results: list[dict[str, Any]] = commands.result(f"served-{name}", words)["results"]
-    drafted = [one for one in results if one["drafter"].startswith("dflash")]
-    return {
-        streams: max(one["tokens_per_second"] for one in drafted if one["streams"] == streams)
-        for streams in COMPARED_STREAMS
-    }
+def served_checks(new: Path, old: Path) -> list[bool]:
+    """Compares the two drafters under each load, each at the block size that serves it best."""
+    rates = asyncio.run(served_rates([new, old]))
+    checks = []
+    for streams in SECONDS_BY_STREAMS:
+        new_rate, old_rate = (max(rates[Load(run, size, streams)] for size in BLOCK_SIZES) for run in (new, old))
+        checks.append(
+            verdict(new_rate >= old_rate, f"{streams} at once: {new_rate:,.0f} against {old_rate:,.0f} tok/s")
+        )
+    return checks
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("answers")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", nargs="+", default=["0", "1"])
-    parser.add_argument("--old-batch-sizes", nargs="+", default=["32"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--old-batch-sizes", type=int, nargs="+", default=[32])
     parser.add_argument("--shape")
     parser.add_argument("--serve", action="store_true")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
-    commands = Commands(options.folder)
-    recipes = {f"old-{size}": f"{OLD_RECIPE} --batch-size {size}" for size in options.old_batch_sizes} | {"new": ""}
+    commands = Commands(options.folder, ["benchmarks.quick", str(options.folder / "states")])
 
-    def train(name: str, seed: str) -> float:
-        words = f"train {options.folder / f'{name}-{seed}'} --data {options.answers} --seed {seed} {TRAINING}"
-        trained = commands.result(f"{name}-{seed}", f"{words} {recipes[name]}")
-        acceptance = float(trained["acceptance_length"])
-        if name == "new":
-            print(f"{name}, seed {seed}, in its own blocks: {acceptance:.3f}", flush=True)
-            words = f"eval {options.folder / f'{name}-{seed}'} --served-block-size {OLD_BLOCK_SIZE}"
-            acceptance = float(commands.result(f"eval-{name}-{seed}", words)["acceptance_length"])
-        print(f"{name}, seed {seed}, in blocks of {OLD_BLOCK_SIZE}: {acceptance:.3f}", flush=True)
-        return acceptance
+    def mean_acceptance(old_batch_size: int | None) -> float:
+        return fmean(train(commands, options.answers, old_batch_size, seed) for seed in options.seeds)
 
-    with ThreadPoolExecutor(TRAININGS_AT_ONCE) as pool:
-        trainings = {name: [pool.submit(train, name, seed) for seed in options.seeds] for name in recipes}
-    means = {name: fmean(one.result() for one in seeds) for name, seeds in trainings.items()}
-    new = means.pop("new")
+    new = mean_acceptance(None)
+    means = {recipe_name(size): mean_acceptance(size) for size in options.old_batch_sizes}
     best_old = max(means, key=means.__getitem__)
     share = new / means[best_old]
     checks = [
@@ -83,14 +90,11 @@ def main() -> int:
     ]
 
     if options.shape:
-        hours = reference_hours(commands, options.shape)
+        hours = reference_hours(Commands(options.folder), options.shape)
         checks.append(verdict(hours <= MAX_HOURS, f"2B tokens take {hours:.0f} hours on this card"))
     if options.serve:
-        served = "new", f"old-{options.old_batch_sizes[0]}"
-        new_rates, old_rates = (best_served_rates(commands, f"{name}-{options.seeds[0]}") for name in served)
-        for streams in COMPARED_STREAMS:
-            rates = f"{new_rates[streams]:,.0f} against {old_rates[streams]:,.0f} tok/s"
-            checks.append(verdict(new_rates[streams] >= old_rates[streams], f"served at {streams}: {rates}"))
+        names = recipe_name(None), recipe_name(options.old_batch_sizes[0])
+        checks += served_checks(*(options.folder / f"{name}-{options.seeds[0]}" for name in names))
     return 0 if all(checks) else 1
 
 

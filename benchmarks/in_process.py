@@ -1,10 +1,8 @@
 """Makes this process its own training worker, for benchmarks that start many short trainings."""
 
 import os
-import sys
 from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, closing, suppress
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from draftpod.console import say
 from draftpod.machine.hardware import Machine
 from draftpod.train.dataset.batches import Batch, Pack
-from draftpod.train.protocol.events import Event, EventReader
+from draftpod.train.protocol.events import Event, EventReader, Noted
 from draftpod.train.protocol.job import WorkerJob
 from draftpod.train.supervisor import attempts
 from draftpod.train.target.reference import PlainTarget
@@ -23,10 +22,8 @@ from draftpod.train.worker.main import Worker
 from draftpod.workspace import Workspace
 
 
-def train_in_this_process(log_folder: Path) -> None:
-    """From now on, trainings run here, skip the host's checks, and log to a file."""
-    with (log_folder / f"process-{os.getpid()}.log").open("w") as log:
-        os.dup2(log.fileno(), sys.stderr.fileno())
+def train_in_this_process() -> None:
+    """From now on, trainings run here, and skip the host's checks."""
     patch.object(attempts, "launch_workers", lambda *arguments: closing(_events(*arguments))).start()
     patch.object(Workspace, "check_host").start()
     patch.object(PlainTarget, "__call__", _padded_forward).start()
@@ -55,7 +52,11 @@ def _events(job: WorkerJob, machine: Machine, variables: Mapping[str, str]) -> G
     with suppress(InterruptedError):
         Worker(job).run()
         has_ended = True
-    yield from reader.new_events()
+    for event in reader.new_events():
+        if isinstance(event, Noted):
+            say(event.topic, event.text, event.reason)
+        else:
+            yield event
     if not has_ended:
         raise KeyboardInterrupt
 

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,13 @@ SHARING = "--sglang-args=--max-total-tokens=150000"  # or each server would take
 
 
 class Commands:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, program: Sequence[str] = ("draftpod",)) -> None:
         self.folder = folder
+        self._program = program
 
     def call(self, name: str, words: str) -> subprocess.CompletedProcess[str]:
         with (self.folder / f"{name}.log").open("w") as log:
-            command = [sys.executable, "-m", "draftpod", *words.split(), "--json"]
+            command = [sys.executable, "-m", *self._program, *words.split(), "--json"]
             return subprocess.run(command, stdout=subprocess.PIPE, stderr=log, text=True)
 
     def result(self, name: str, words: str) -> Any:

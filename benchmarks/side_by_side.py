@@ -2,6 +2,8 @@
 
 import argparse
 import multiprocessing.pool
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,9 @@ def worker_pool(processes: int, folder: Path) -> multiprocessing.pool.Pool:
 def _prepare_process(folder: Path) -> None:
     from benchmarks.in_process import train_in_this_process  # which imports torch
 
-    train_in_this_process(folder)
+    with (folder / f"process-{os.getpid()}.log").open("w") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    train_in_this_process()
 
 
 def read_answers(url: str) -> pa.Table:

@@ -4,7 +4,6 @@ python -m benchmarks.variants [--states FOLDER] VARIANT RUN [SETTINGS]
 """
 
 import argparse
-import hashlib
 import json
 import os
 import subprocess
@@ -16,13 +15,11 @@ from pathlib import Path
 from typing import Any, TextIO
 from unittest.mock import patch
 
-import torch
-from safetensors.torch import load_file, save_file
-
+from benchmarks.stored_states import StoredStates
 from draftpod.cli import main as cli
 from draftpod.machine.hardware import Machine
 from draftpod.settings.recipes import RECIPES
-from draftpod.train.dataset.batches import AnchoredRow, Pack
+from draftpod.train.dataset.batches import Pack
 from draftpod.train.protocol.events import EventReader, Noted
 from draftpod.train.protocol.job import WorkerJob
 from draftpod.train.supervisor import attempts
@@ -63,8 +60,7 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
     class Remembering(Worker):
         def _checked_target(self, plain: PlainTarget, pack: Pack) -> TargetForward:
             target = super()._checked_target(plain, pack)
-            target_layer_ids = "-".join(map(str, self.job.plan.target_layer_ids))
-            return _remembered(target, states / target_layer_ids, self.dist.device) if states else target
+            return StoredStates(states, target, self.job, self.dist.device) if states else target
 
     def launch_workers(job: WorkerJob, machine: Machine, variables: Mapping[str, str]) -> object:
         os.environ.update(machine.visible_devices_env(job.plan.arrangement.gpus if job.plan.device == "cuda" else ()))
@@ -78,18 +74,6 @@ def _training_as(name: str, states: Path | None) -> Iterator[None]:
 
     with patch.dict(RECIPES, draftpod=VARIANTS[name]), patch.object(attempts, "launch_workers", launch_workers):
         yield
-
-
-def _remembered(target: TargetForward, folder: Path, device: torch.device) -> TargetForward:
-    def of_row(row: AnchoredRow) -> torch.Tensor:
-        path = folder / f"{hashlib.sha256(row.example.tokens.tobytes()).hexdigest()[:32]}.safetensors"
-        if not path.exists():
-            save_file({"states": target(Pack([row]))}, partial := path.with_suffix(f".{os.getpid()}"))
-            partial.rename(path)  # another variant may be reading beside this one
-        return load_file(path, str(device))["states"]
-
-    folder.mkdir(parents=True, exist_ok=True)
-    return lambda pack: torch.cat([of_row(row) for row in pack.rows])
 
 
 def main() -> int:
