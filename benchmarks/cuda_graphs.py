@@ -15,7 +15,7 @@ from draftpod.train.dataset.shortlist import Shortlist
 from draftpod.train.drafter import forward_backward, head
 from draftpod.train.drafter.blocks import Blocks, chunk_blocks
 from draftpod.train.drafter.forward_backward import DrafterStep
-from draftpod.train.ops.utils import to_device
+from draftpod.train.ops.utils import padded, to_device
 from draftpod.train.recipe import slot_weights
 from draftpod.train.worker import optimizer as optimizer_module
 from draftpod.train.worker.loop import TrainLoop
@@ -76,9 +76,9 @@ class GraphedLoop(TrainLoop):
         tokens = _round_up(len(pack), TOKEN_MULTIPLE)
         count = min(_round_up(len(pack.anchors), BLOCK_MULTIPLE), self._drafter_step.backend.chunk_anchors)
         lengths = {field.name: count for field in fields(Blocks)} | {"label_positions": tokens, "label_tokens": tokens}
-        inputs = {name: _padded(getattr(blocks, name), length) for name, length in lengths.items()}
-        inputs["positions"] = _padded(torch.from_numpy(pack.positions), tokens)
-        inputs["states"] = _padded(next(self._states), tokens)
+        inputs = {name: padded(getattr(blocks, name), length) for name, length in lengths.items()}
+        inputs["positions"] = padded(torch.from_numpy(pack.positions), tokens)
+        inputs["states"] = padded(next(self._states), tokens)
         if pack.shortlist:
             inputs["shortlist"] = torch.from_numpy(pack.shortlist.tokens)
             inputs["logit_bias"] = torch.from_numpy(pack.shortlist.logit_bias)
@@ -150,7 +150,3 @@ def _device_slot_weights(device: torch.device, block_size: int) -> Tensor:
 
 def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
-
-
-def _padded(tensor: Tensor, length: int) -> Tensor:
-    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])

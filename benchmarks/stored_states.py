@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import itertools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,7 +42,7 @@ class StoredStates:
 
     def _store(self, rows: list[AnchoredRow], target: TargetForward, rows_at_once: int) -> None:
         def write(row: AnchoredRow, states: Tensor) -> None:
-            partial = self._path(row).with_suffix(f".{os.getpid()}")
+            partial = self._path(row).with_suffix(".partial")
             save_file({"states": states}, partial)
             partial.rename(self._path(row))
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from draftpod.train.ops.utils import padded
+
 KernelOptions = dict[str, Any]
 TILE = 128
 BLACKWELL = (10, 0)
@@ -90,10 +92,10 @@ class SparseAttention:
         slots = len(ranges.slot_end)
 
         def joined(context: Tensor, own: Tensor) -> Tensor:
-            return torch.cat([_padded(context, self._context), _padded(own, self._slots)])
+            return torch.cat([padded(context, self._context), padded(own, self._slots)])
 
         def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-            inputs = _padded(query, self._slots), joined(context_key, key), joined(context_value, value)
+            inputs = padded(query, self._slots), joined(context_key, key), joined(context_value, value)
             query, key, value = map(_heads_first, inputs)
             attended = self._flex(
                 query, key, value, block_mask=mask, enable_gqa=True, kernel_options=self._kernel_options
@@ -105,10 +107,10 @@ class SparseAttention:
 
     def block_mask(self, ranges: MaskRanges) -> BlockMask:
         """Works the tile lists out from the ranges. create_block_mask would test every pair of query and key."""
-        start = _padded(ranges.context_start.int(), self._slots)
-        end = _padded(ranges.context_end.int(), self._slots)
-        own_start = _padded((ranges.slot_start + self._context).int(), self._slots)
-        own_end = _padded((ranges.slot_end + self._context).int(), self._slots)
+        start = padded(ranges.context_start.int(), self._slots)
+        end = padded(ranges.context_end.int(), self._slots)
+        own_start = padded((ranges.slot_start + self._context).int(), self._slots)
+        own_end = padded((ranges.slot_end + self._context).int(), self._slots)
 
         def mask_mod(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return ((key >= start[query]) & (key < end[query])) | ((key >= own_start[query]) & (key < own_end[query]))
@@ -133,10 +135,6 @@ def _kv_blocks(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 def _round_up_to_tiles(count: int) -> int:
     return -(-count // TILE) * TILE
-
-
-def _padded(tensor: Tensor, length: int) -> Tensor:
-    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, length - len(tensor)))
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

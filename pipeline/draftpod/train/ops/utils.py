@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,6 +18,11 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copies an array to the device, without waiting for the work that is queued on the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def padded(tensor: Tensor, length: int) -> Tensor:
+    """Appends zeros along the first dimension, up to this length."""
+    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, length - len(tensor)))
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
