@@ -38,6 +38,8 @@ def test_launch_and_destroy_each_wait_for_their_confirmation(page, vast, plan_a_
     page.locator("article .state", has_text="destroyed").wait_for()
     assert launch_card(page).locator(".state").inner_text() == "destroyed"
     assert not any(word in page.inner_text("main") for word in ("Launched", "failed"))
+    # `destroy` may have printed its last line, and not yet have exited.
+    page.locator("#banner .alarm", has_text="Destroying").wait_for(state="detached")
     assert page.inner_text("#banner") == ""
     launch_card(page).get_by_text("Close").click()
     launch_card(page).wait_for(state="detached")
