@@ -117,11 +117,13 @@ def _with_parallel_muon(optimizer_step: Callable[[], Tensor]) -> Tensor:
     main = torch.cuda.current_stream()
     streams = cycle(_muon_streams())
     used = set()
+    in_use = []
 
     def update_on_next_stream(*arguments: Any) -> None:
         stream = next(streams)
         used.add(stream)
         stream.wait_stream(main)
+        in_use.append(arguments)  # or the main stream would reuse their memory
         with torch.cuda.stream(stream):
             muon_update(*arguments)
 

@@ -33,7 +33,7 @@ VARIANTS = {
     "muon": replace(PAPER, use_muon=True, peak_lr=DRAFTPOD.peak_lr),
     "d-pace": replace(PAPER, use_dpace=True),
     "tuning": replace(
-        PAPER, lr_schedule=DRAFTPOD.lr_schedule, lr_multiplier=DRAFTPOD.lr_multiplier, beta2=DRAFTPOD.beta2
+        PAPER, lr_schedule=DRAFTPOD.lr_schedule, lr_multipliers=DRAFTPOD.lr_multipliers, beta2=DRAFTPOD.beta2
     ),
     "dflash2": replace(PAPER, dflash2=True),
     "soft-labels": replace(PAPER, soft_labels=DRAFTPOD.soft_labels),

@@ -88,9 +88,10 @@ def test_servers(plan, gpus, settings, servers):
         ("7xB200", {"recipe": "paper"}, "shared", "fp8"),
         ("6xB200", {"precision": "fp16"}, "shared", "fp16"),
         ("8xH200", {}, "shared", "fp8"),
-        ("8xH200", {"no_nvlink": True}, "shared", "fp8"),
-        ("8xRTX-PRO-6000", {}, "shared", "fp8"),
-        ("8xRTX-PRO-6000", {"precision": "bf16"}, "shared", "bf16"),
+        ("8xH200", {"no_nvlink": True}, "split", "fp8"),  # so short a step is not worth eight gradients over PCIe
+        ("8xRTX-PRO-6000", {}, "split", "fp8"),
+        ("8xRTX-PRO-6000", {"recipe": "draftpod"}, "shared", "fp8"),
+        ("8xRTX-PRO-6000", {"precision": "bf16"}, "split", "bf16"),
         ("8xRTX-PRO-6000", {"precision": "bf16", "recipe": "paper"}, "shared", "bf16"),
         ("8xRTX-PRO-6000", {"precision": "fp16", "recipe": "paper"}, "split", "fp16"),  # twice the traffic
         ("4xRTX-PRO-6000", {}, "shared", "fp8"),
@@ -147,7 +148,7 @@ def test_a_refusal_says_what_it_would_take(plan, stage, gpus, settings, words):
         ("1xH200", {"recipe": "paper", "precision": "bf16"}, 5391),
         ("1xH200", {"recipe": "paper"}, 8508),
         ("1xH200", {"recipe": "draftpod"}, 7268),
-        ("1xH200", {}, 7507),
+        ("1xH200", {"anchors": 1254}, 7507),
         ("1xH100", {"recipe": "paper"}, 8133),
         ("1xH100", {"recipe": "draftpod"}, 6953),
     ],
@@ -162,7 +163,7 @@ def test_muon_slows_a_step_of_few_rows(plan):
         return many["tokens_per_second"] / few["tokens_per_second"]
 
     assert slowdown("paper") == pytest.approx(1)
-    assert slowdown("draftpod-2") == pytest.approx(1.26, abs=0.02)  # a third of a second for each 8,192 tokens
+    assert slowdown("draftpod-2") == pytest.approx(1.36, abs=0.02)  # a third of a second for each 8,192 tokens
 
 
 def test_a_card_that_only_fp8_fits_says_that_fp8_was_refused(qwen):
@@ -208,7 +209,9 @@ def test_gradients_cost_more_over_pcie_and_far_more_through_sockets(qwen):
     pcie = hypothetical_machine("8xRTX-PRO-6000")
     sockets = pcie.model_copy(update={"peer_to_peer": False, "shm_bytes": 64 * 2**20})
     machines = hypothetical_machine("8xRTX-PRO-6000", nvlink=True), pcie, sockets
-    over_nvlink, over_pcie, through_sockets = (training(machine, qwen).tokens_per_second for machine in machines)
+    over_nvlink, over_pcie, through_sockets = (
+        training(machine, qwen, layout="shared").tokens_per_second for machine in machines
+    )
     assert over_nvlink > 1.1 * over_pcie
     assert over_pcie > 1.8 * through_sockets
 
@@ -217,9 +220,10 @@ def test_a_chunk_takes_a_whole_pack_where_that_is_only_a_little_larger_and_fits(
     def chunk(gpus, **settings):
         return plan("train", gpus, **settings).json["chunk_anchors"]
 
-    assert chunk("1xH200") == 4 * 1434  # 70% of a row's 2,048 tokens
-    assert chunk("1xH200", pack_tokens=16384) == 4096
-    assert chunk("1xH100") == 1024
+    assert chunk("1xH200") == 4096
+    assert chunk("1xH200", anchors=1200) == 4 * 1200
+    assert chunk("1xH200", anchors=1200, pack_tokens=16384) == 4096
+    assert chunk("1xH100", anchors=1200) == 1024
 
 
 def test_the_plan_says_when_it_is_the_pack_that_shortens_the_rows(plan):

@@ -3,7 +3,8 @@
 A run keeps its recipe by name, so an entry never changes once it is released.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 RecipeName = Literal["draftpod-2", "draftpod", "paper"]
@@ -30,7 +31,7 @@ class Recipe:
     block_size: int = 16
     batch_size: int | None = 32
     anchors: int | None = 512
-    anchored_share: float = 0.7
+    anchored_share: float = 0.375
     """Of an answer's tokens in each epoch, where `anchors` is None."""
     even_anchors: bool = False
     """Whether a row's anchors are evenly spaced, and not drawn at random."""
@@ -47,12 +48,18 @@ class Recipe:
     """Whether each step computes the logits of only a part of the vocabulary."""
     use_dpace: bool = False
     """Whether slots are weighted by D-PACE, and not by their position alone."""
+    residual_init_scale: float = 1
+    """Of the first weights of the projections that add to the residual stream."""
     use_muon: bool = False
+    muon_for_dflash2: bool = False
+    """Whether Muon also trains the projections of the convolutions and the selector."""
+    balance_channels: bool = False
+    """Whether `fc` learns from each channel of the target's states at one pace, whatever the channel's size."""
     peak_lr: float = 6e-4
     lr_schedule: Literal["cosine", "constant_then_linear"] = "cosine"
     """How the learning rate falls to zero after the warm-up."""
-    lr_multiplier: float = 1
-    """For gains, kernels and codebooks, whose values are far larger than those of a matrix."""
+    lr_multipliers: Mapping[str, float] = field(default_factory=dict)
+    """By the end of a parameter's name. Gains, kernels and codebooks have far larger values than a matrix."""
     beta2: float = 0.999
 
 
@@ -64,7 +71,7 @@ RECIPES["draftpod"] = Recipe(
     use_muon=True,
     peak_lr=1e-3,
     lr_schedule="constant_then_linear",
-    lr_multiplier=10,
+    lr_multipliers={"norm.weight": 10, "base_kernel": 10, "_codebook": 10},
     beta2=0.99,
 )
 RECIPES["draftpod-2"] = replace(
@@ -77,6 +84,10 @@ RECIPES["draftpod-2"] = replace(
     soft_labels=LabelSampling(top_k=20, temperature=1.0, top_p=0.95),
     greedy_label_temperature=0.5,
     selector_loss="lk",
-    state_loss_weight=1.4,
+    state_loss_weight=4,
     use_shortlist=True,
+    residual_init_scale=0.1,
+    muon_for_dflash2=True,
+    balance_channels=True,
+    lr_multipliers={"norm.weight": 10, "base_kernel": 10, "predecessor_codebook": 30, "successor_codebook": 2.5},
 )

@@ -88,7 +88,7 @@ class RecipeSettings(Frozen):
     draft_layers: PositiveInt = 5
     """Layers in the drafter."""
     anchors: PositiveInt | None = Field(default_factory=_recipe_default("anchors"))
-    """Blocks trained per row and epoch. Default: one at 70% of each answer's tokens."""
+    """Blocks trained per row and epoch. Default: three for every eight tokens of an answer."""
     target_layers: Indices | None = None
     """The target's layers that feed the drafter, such as 1,14,27. Default: five, evenly spread."""
     max_length: int = Field(32768, ge=4)

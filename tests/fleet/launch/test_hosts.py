@@ -30,7 +30,7 @@ def test_a_bid_whose_container_never_starts_is_not_made_until_the_cap_is_gone(la
 @pytest.mark.parametrize(("min_bid", "flag", "bid"), [(8, True, 8.8), (17.8, True, None), (8, False, None)])
 def test_a_bid_is_made_only_if_asked_for_and_cheaper_with_its_restarts(launch, world, min_bid, flag, bid):
     world.vast.machines = [Machine(1, "B200", 4, 20, min_bid=min_bid)]
-    assert launch(interruptible=flag, tokens=10**10, dry_run=True, json=True).json["offer"]["bid"] == bid
+    assert launch(interruptible=flag, tokens=10**9, dry_run=True, json=True).json["offer"]["bid"] == bid
 
 
 def test_each_expected_restart_costs_a_start(launch, world):

@@ -138,11 +138,11 @@ def test_the_recipe_is_the_papers():
         assert slot_weights(block_size) == pytest.approx(np.exp(-(np.arange(1, block_size) - 1) / gamma))
 
 
-@pytest.mark.parametrize("length", [4, 50, 2000])
-def test_two_epochs_of_the_default_anchor_every_token_of_an_answer(length):
+@pytest.mark.parametrize("length", [11, 50, 2000])
+def test_the_defaults_second_epoch_anchors_other_tokens_than_the_first(length):
     example = row(length).example
     places = anchor_everywhere(example).anchors
     count = RecipeSettings().anchors_among(len(places))
     first, second = (anchor_evenly(example, count, seed=0, epoch=epoch).anchors for epoch in range(2))
-    assert len(set(first)) == count == round(0.7 * len(places))
-    assert set(first) | set(second) == set(places)
+    assert len(set(first)) == count == round(3 / 8 * len(places))
+    assert not set(first) & set(second)

@@ -108,9 +108,7 @@ def test_the_default_recipes_gradient_is_that_of_its_loss_written_out(toy, soft,
             accepted = q.minimum(p).sum()
             loss = (logits + bias).logsumexp(0) - p @ logits - (accepted + 1e-3).log()
             if soft:
-                loss = (
-                    loss + 1.4 * (slot - final_states[position]).square().sum() / final_states[position].square().sum()
-                )
+                loss = loss + 4 * (slot - final_states[position]).square().sum() / final_states[position].square().sum()
             losses.append(loss)
             given_label = min(1, (q[label] / p[label]).item()) if p[label] else accepted.item()
             survival.append(survival[-1] * (0.5 + 0.5 * given_label))

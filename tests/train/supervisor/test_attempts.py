@@ -76,7 +76,7 @@ def test_tries_after_running_out_of_memory_are_ever_smaller_and_bounded(on_eight
     run, started = on_eight_gpus
     with pytest.raises(UnfitHostError, match="ran out of GPU memory"):
         run(overflow)
-    assert [job.plan.chunk_anchors for job in started[2:]] == [5736, 2868, 1434, 717][:MAX_ATTEMPTS]
+    assert [job.plan.chunk_anchors for job in started[2:]] == [4096, 2048, 1024, 512][:MAX_ATTEMPTS]
 
 
 def test_fp8_that_fails_its_proof_is_planned_and_measured_again_in_bf16(on_eight_gpus, capsys):

@@ -77,6 +77,25 @@ def test_six_steps_equal_three_a_restart_and_three(toy, tmp_path, monkeypatch):
         assert (of_kind(events, Saved)[0].folder / name).read_bytes() == (tmp_path / "checkpoint-6" / name).read_bytes()
 
 
+def weights_after(job):
+    return load_file(of_kind(work(job), Saved)[0].folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(("recipe", "std"), [("draftpod", 0.02), ("draftpod-2", 0.002)])
+def test_the_default_starts_by_adding_little_to_the_residual_stream(toy, tmp_path, recipe, std):
+    weights = weights_after(make_job(tmp_path, toy(), ROWS[:1], recipe=recipe, epochs=1, learning_rate=1e-9))
+    stds = [float(weights[f"layers.1.{name}_proj.weight"].std()) for name in ("self_attn.o", "mlp.down", "mlp.up")]
+    assert stds == pytest.approx([std, std, 0.02], rel=0.1)
+
+
+def test_a_warm_start_keeps_the_scale_of_each_channel(toy, tmp_path):
+    first, second = (make_job(tmp_path / name, toy(), ROWS[:1], epochs=1, learning_rate=1e-9) for name in "ab")
+    given = weights_after(first)["fc.weight"]
+    kept = weights_after(second.model_copy(update={"start_from": first.folder / "checkpoint-1"}))["fc.weight"]
+    assert given.std(0).max() > 3 * given.std(0).min()  # balanced, where all were drawn alike
+    torch.testing.assert_close(kept, given)
+
+
 def poison(monkeypatch, is_bad):
     calls, states_of = itertools.count(1), PlainTarget.__call__
     monkeypatch.setattr(
@@ -105,7 +124,8 @@ def test_narrow_precisions_follow_fp32_and_keep_fp32_masters(toy, tmp_path, prec
     narrow = work(make_job(tmp_path / "narrow", toy(), ROWS, epochs=1, batch_size=4, precision=precision))
     for ours, theirs in zip(of_kind(narrow, Stepped), of_kind(wide, Stepped), strict=True):
         assert ours.loss != theirs.loss
-        assert (ours.loss, ours.gradient_norm) == pytest.approx((theirs.loss, theirs.gradient_norm), rel=0.03)
+        assert ours.loss == pytest.approx(theirs.loss, rel=1e-3)
+        assert ours.gradient_norm == pytest.approx(theirs.gradient_norm, rel=0.05)  # LK's gradient has jumps
     master = load_file(of_kind(narrow, Saved)[0].folder / "model.safetensors")["fc.weight"]
     assert master.dtype == torch.float32
     assert not torch.equal(master, master.half().float())

@@ -57,7 +57,7 @@ def bench_training(settings: Settings, machine: Machine) -> TrainSpeed:
     batch_size = settings.rows_per_step(TYPICAL_TOKENS / TYPICAL_ROW)
     settings = settings.replace(batch_size=batch_size)
     share = RECIPES[settings.recipe].anchored_share
-    anchors = f"{settings.anchors} anchors a row" if settings.anchors else f"anchors at {share:.0%} of an answer"
+    anchors = f"{settings.anchors} anchors a row" if settings.anchors else f"anchors at {share:.1%} of an answer"
     say("step", f"{counted(batch_size, 'row')} of {length} tokens", f"{anchors}, blocks of {drafter.block_size}")
     with open_workspace(machine, settings, model, 0, needs_weights=not settings.random_weights) as workspace:
         lengths = np.geomspace(shortest, longest, (1 + steps) * batch_size).round().astype(int)

@@ -6,7 +6,7 @@ weights to that anyway, so only the owner has all digits of a matrix, until `syn
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -17,16 +17,14 @@ from draftpod.settings.recipes import Recipe
 from draftpod.train.drafter.model import Drafter, Linear
 from draftpod.train.protocol.checkpoint_format import Counters
 from draftpod.train.worker.distributed import DistContext
-from draftpod.train.worker.muon import muon_update
+from draftpod.train.worker.muon import balancing_scales, muon_update
 
 GRADIENT_CLIP = 1.0
 INITIAL_LOSS_SCALE = 16.0  # of a loss that is summed over a chunk's slots, so already thousands of times the mean
 SCALE_GROWTH_INTERVAL = 500
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAMW = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0}
-# The matrices of attention and the MLPs. Tables, gains, and what starts at zero are left to AdamW.
-MUON_PARAMS = ("fc.weight", "_proj.weight")
-HIGH_LR_PARAMS = ("norm.weight", "base_kernel", "_codebook")
+MUON_PARAMS = ("fc.weight", "_proj.weight")  # the matrices of the context, attention and the MLPs
 CONTEXT_PARAMS = ("fc.", "hidden_norm.", "k_proj.", "v_proj.", "k_norm.")
 
 
@@ -39,9 +37,10 @@ class Optimizer:
     _skips: Tensor
     _skips_in_a_row: Tensor
 
-    def __init__(self, drafter: Drafter, dist: DistContext, recipe: Recipe) -> None:
+    def __init__(self, drafter: Drafter, dist: DistContext, recipe: Recipe, from_scratch: bool = False) -> None:
         self._dist = dist
         self._recipe = recipe
+        self._from_scratch = from_scratch
         self._scales_loss = drafter.dtype == torch.float16
         self._params = dict(drafter.named_parameters())
         self._transfer_dtype = torch.bfloat16 if drafter.dtype == torch.bfloat16 else torch.float32
@@ -51,6 +50,8 @@ class Optimizer:
         self._owners = _assign_owners(self._params, dist.drafter_ranks)
         self._own_params = {name: weight for name, weight in self._params.items() if self._owners[name] == dist.rank}
         self._muon_names = {name for name in self._params if recipe.use_muon and name.endswith(MUON_PARAMS)}
+        if recipe.muon_for_dflash2:
+            self._muon_names |= self._matmul_names
         self._moments = {
             moment: {
                 name: torch.zeros_like(self._own_params[name])
@@ -59,6 +60,7 @@ class Optimizer:
             }
             for moment in MOMENTS
         }
+        self._adamw_groups = _group_by_lr_multiplier(self._moments["exp_avg_sq"], recipe)
         self._gradients = {name: torch.zeros_like(weight) for name, weight in self._params.items()}
         self._unreduced: deque[str] = deque()
         self._final_gradients: set[str] | None = None
@@ -94,16 +96,21 @@ class Optimizer:
 
     def _update(self, divisor: Tensor, skipped: Tensor, learning_rate: float) -> None:
         exp_avgs = self._moments["exp_avg"]
-        exp_avg_sqs = self._moments["exp_avg_sq"]
         for name in self._own_params.keys() & self._muon_names:
-            muon_update(
-                self._own_params[name].data, self._gradients[name].div_(divisor), exp_avgs[name], learning_rate, skipped
-            )
-        self._adamw(
-            [name for name in exp_avg_sqs if not name.endswith(HIGH_LR_PARAMS)], divisor, skipped, learning_rate
-        )
-        high_lr = learning_rate * self._recipe.lr_multiplier
-        self._adamw([name for name in exp_avg_sqs if name.endswith(HIGH_LR_PARAMS)], divisor, skipped, high_lr)
+            gradient = self._gradients[name].div_(divisor)
+            weight = self._own_params[name].data
+            is_balanced = self._recipe.balance_channels and name == "fc.weight"
+            input_scales = self._balance(weight, gradient, skipped) if is_balanced else None
+            muon_update(weight, gradient, exp_avgs[name], learning_rate, skipped, input_scales)
+        for multiplier, names in self._adamw_groups.items():
+            self._adamw(names, divisor, skipped, learning_rate * multiplier)
+
+    def _balance(self, weight: Tensor, gradient: Tensor, skipped: Tensor) -> Tensor:
+        """Returns the scales of the weight's input. The first update also applies them to weights that are random."""
+        scales = balancing_scales(gradient, skipped)
+        if self._from_scratch:
+            weight.mul_(torch.where(self._updates == 0, scales, 1))
+        return scales
 
     def _adamw(self, names: list[str], divisor: Tensor, skipped: Tensor, learning_rate: float) -> None:
         exp_avgs = self._moments["exp_avg"]
@@ -197,6 +204,14 @@ class Optimizer:
             if self._dist.is_rank0:
                 fill(name, tensor)
             self._dist.broadcast([tensor])
+
+
+def _group_by_lr_multiplier(names: Iterable[str], recipe: Recipe) -> dict[float, list[str]]:
+    groups: dict[float, list[str]] = {}
+    for name in names:
+        multiplier = next((value for suffix, value in recipe.lr_multipliers.items() if name.endswith(suffix)), 1)
+        groups.setdefault(multiplier, []).append(name)
+    return groups
 
 
 def _is_context_param(name: str) -> bool:
