@@ -48,8 +48,6 @@ class Recipe:
     """Whether each step computes the logits of only a part of the vocabulary."""
     use_dpace: bool = False
     """Whether slots are weighted by D-PACE, and not by their position alone."""
-    residual_init_scale: float = 1
-    """Of the first weights of the projections that add to the residual stream."""
     use_muon: bool = False
     muon_for_dflash2: bool = False
     """Whether Muon also trains the projections of the convolutions and the selector."""
@@ -86,7 +84,6 @@ RECIPES["draftpod-2"] = replace(
     selector_loss="lk",
     state_loss_weight=4,
     use_shortlist=True,
-    residual_init_scale=0.1,
     muon_for_dflash2=True,
     balance_channels=True,
     lr_multipliers={"norm.weight": 10, "base_kernel": 10, "predecessor_codebook": 30, "successor_codebook": 2.5},

@@ -81,13 +81,6 @@ def weights_after(job):
     return load_file(of_kind(work(job), Saved)[0].folder / "model.safetensors")
 
 
-@pytest.mark.parametrize(("recipe", "std"), [("draftpod", 0.02), ("draftpod-2", 0.002)])
-def test_the_default_starts_by_adding_little_to_the_residual_stream(toy, tmp_path, recipe, std):
-    weights = weights_after(make_job(tmp_path, toy(), ROWS[:1], recipe=recipe, epochs=1, learning_rate=1e-9))
-    stds = [float(weights[f"layers.1.{name}_proj.weight"].std()) for name in ("self_attn.o", "mlp.down", "mlp.up")]
-    assert stds == pytest.approx([std, std, 0.02], rel=0.1)
-
-
 def test_a_warm_start_keeps_the_scale_of_each_channel(toy, tmp_path):
     first, second = (make_job(tmp_path / name, toy(), ROWS[:1], epochs=1, learning_rate=1e-9) for name in "ab")
     given = weights_after(first)["fc.weight"]

@@ -198,7 +198,7 @@ class Drafter(nn.Module):
         self.norm = RMSNorm(shape.hidden_size, shape.norm_epsilon)
         self.candidate_selector = Selector(shape, shape.selector) if shape.selector else None
 
-    def initialize(self, seed: int, embedding: Tensor, head: Tensor, residual_scale: float) -> None:
+    def initialize(self, seed: int, embedding: Tensor, head: Tensor) -> None:
         """Draws the first weights on the CPU, whose numbers are the same whatever GPU the run is on."""
 
         def rng(name: str) -> torch.Generator:
@@ -206,8 +206,6 @@ class Drafter(nn.Module):
 
         def draw(name: str, linear: Linear) -> None:
             drawn = torch.empty(linear.weight.shape).normal_(std=INIT_STD, generator=rng(f"{name}.weight"))
-            if name.endswith(("o_proj", "down_proj")):
-                drawn *= residual_scale
             linear.weight.data.copy_(drawn)
 
         linears = {name: module for name, module in self.named_modules() if isinstance(module, Linear)}

@@ -182,7 +182,7 @@ class Worker:
         with self.dist.device:
             drafter = Drafter(job.drafter, self.dtype)
         if self.dist.is_rank0 and (job.start_shape or not job.start_from):
-            drafter.initialize(job.seed, embedding, head, job.recipe.residual_init_scale)
+            drafter.initialize(job.seed, embedding, head)
         if self.dist.is_rank0 and job.start_from:
             load_weights(job.start_from, drafter, job.start_shape)
         self.dist.broadcast(list(drafter.state_dict().values()))
