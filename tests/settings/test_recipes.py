@@ -21,7 +21,7 @@ def test_the_first_releases_recipes_keep_its_defaults(recipe):
 
 def test_batch_size_and_anchors_follow_the_data_unless_they_are_set():
     assert [Settings().rows_per_step(rows) for rows in (1, 32_767, 32_768, 200_000, 10**7)] == [4, 4, 8, 16, 32]
-    assert [Settings().anchors_among(places) for places in (1, 10, 1000)] == [1, 7, 700]
+    assert [Settings().anchors_among(places) for places in (1, 10, 1000)] == [1, 4, 375]
     given = Settings(batch_size=5, anchors=20)
     assert given.rows_per_step(10**7) == 5
     assert [given.anchors_among(places) for places in (10, 1000)] == [10, 20]
