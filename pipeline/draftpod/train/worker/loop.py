@@ -41,7 +41,8 @@ class TrainLoop:
 
     def train(self, batches: Iterable[Batch]) -> None:
         job = self._job
-        optimizer = Optimizer(self._drafter, self._dist, self._drafter_step.recipe, from_scratch=not job.start_from)
+        from_scratch = self._dist.broadcast_flag(job.start_from is None)  # only the first node knows
+        optimizer = Optimizer(self._drafter, self._dist, self._drafter_step.recipe, from_scratch)
         if job.first_step:
             load_optimizer(job.start_from if self._dist.is_rank0 else None, optimizer)
         self._report(Ready(first_step=job.first_step, total_steps=job.total_steps))
